@@ -7,6 +7,7 @@ import os
 ENV_DEFAULTS = {
     "CUDA_VISIBLE_DEVICES": "-1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp,sm,self",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -16,14 +16,28 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from kvferry_engines.cpu import ops
 
+NIXL_IDLE_WAIT_US = 100_000
+
+
+def _let_nixl_sleep() -> None:
+    """Make NIXL's progress thread wait for events. Its Python API always has it spin on a core."""
+    from nixl._api import nixlBind
+
+    agent_class = nixlBind.nixlAgent
+
+    def create_agent(name: str, config: Any) -> Any:
+        config.pthrDelay = NIXL_IDLE_WAIT_US
+        return agent_class(name, config)
+
+    nixlBind.nixlAgent = create_agent
+
 
 class Worker(WorkerBase):
     def init_device(self) -> None:
         for name in dir(ops):
             if name.endswith("_cpu"):
                 setattr(_cpu_ops, name, getattr(ops, name))
-        # Spinning OpenMP threads starve the other engines that share these cores.
-        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))  # torch loaded before it was set.
         self.device = torch.device("cpu")
         parallel = self.parallel_config
         distributed.init_distributed_environment(
@@ -59,6 +73,8 @@ class Worker(WorkerBase):
         self.cache_config.num_gpu_blocks = config.num_blocks
         self.cache_config.hash_block_size = config.hash_block_size
         self.cache_config.cache_hit_alignment_tokens = config.cache_hit_alignment_tokens
+        if self.kv_transfer_config is not None:
+            _let_nixl_sleep()
         kv_transfer.ensure_kv_transfer_initialized(self.vllm_config, config)
         self.model_runner.initialize_kv_cache(config)
         if config.needs_kv_cache_zeroing:
