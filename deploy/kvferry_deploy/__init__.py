@@ -1,0 +1,1 @@
+"""Plans, and the targets that run them. This package knows processes, not models."""

@@ -1,0 +1,1 @@
+"""The local target: every process on this machine, under one supervisor."""
