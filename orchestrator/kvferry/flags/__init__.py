@@ -1,0 +1,1 @@
+"""vLLM flags, read from keys and from raw arguments into one form."""

@@ -1,0 +1,1 @@
+"""Compiles a checked setup into a plan."""

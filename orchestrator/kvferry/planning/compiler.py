@@ -1,0 +1,144 @@
+"""Compiles a setup that has passed its checks."""
+
+import ipaddress
+from dataclasses import replace
+
+from kvferry.findings import Finding, InvalidInput
+from kvferry.planning.engine import engine_process
+from kvferry.planning.hosts import LOOPBACK, Hosts, OutOfHosts
+from kvferry.planning.replica import Replica
+from kvferry.planning.shape import shape_of
+from kvferry.setup.types import Pool, Setup
+from kvferry_deploy.plan import (
+    API_KEY,
+    CONTROL_TOKEN,
+    ROUTER,
+    Container,
+    Gateway,
+    Group,
+    Plan,
+    Process,
+)
+from kvferry_deploy.refs import Fact, Ref, Text, url
+
+STOP_TIMEOUT_S = 30.0
+
+
+def compile_plan(setup: Setup) -> Plan:
+    hosts = Hosts(setup)
+    replicas = _seat_replicas(setup, hosts)
+    groups = _staggered(replicas, [_group(replica) for replica in replicas])
+    spans_hosts = len({process.host for group in groups for process in group.processes}) > 1
+    address = _listen_address(setup, spans_hosts)
+    router = _router(setup, groups[0].processes[0].host, address)
+    port = setup.topology.router.port
+    return Plan(
+        name=setup.name,
+        groups=(Group(ROUTER, ROUTER, (router,)), *groups),
+        gateway=Gateway(
+            address, url(Fact.ROUTER_ADDRESS, port), url(Fact.ROUTER_ADDRESS, port, "/ready")
+        ),
+        ready_timeout_s=setup.ready_timeout_s,
+        stop_timeout_s=STOP_TIMEOUT_S,
+        container=_container(setup),
+        addresses=hosts.addresses,
+    )
+
+
+def _seat_replicas(setup: Setup, hosts: Hosts) -> list[Replica]:
+    replicas = []
+    for pool in setup.pools.values():
+        shape = shape_of(pool, setup.devices_per_node)
+        for index in range(pool.replicas):
+            try:
+                seats = hosts.seat(shape)
+            except OutOfHosts:
+                raise InvalidInput(_too_few_devices(setup, pool, index)) from None
+            replicas.append(Replica(f"{pool.role}-{index}", setup, pool, shape, seats, hosts))
+    return replicas
+
+
+def _too_few_devices(setup: Setup, pool: Pool, index: int) -> Finding:
+    assert setup.site is not None
+    needed = sum(p.replicas * p.devices_per_replica for p in setup.pools.values())
+    num_hosts = 1 if setup.is_local else len(setup.site.hosts)
+    supply = "this machine has" if setup.is_local else f"each of the {num_hosts} hosts has"
+    return Finding(
+        pool.location,
+        f"{pool.role}-{index} finds no room for its {pool.devices_per_replica} devices: the "
+        f"topology needs {needed} in all, and {supply} {setup.devices_per_node}.",
+        "use smaller pools, or a site file with more `hosts` or `devices`. For a small model, "
+        "`engines_per_device` lets engines share.",
+        rule="R1",
+    )
+
+
+def _group(replica: Replica) -> Group:
+    processes = tuple(engine_process(replica, member) for member in replica.members())
+    return Group(replica.name, replica.pool.role, processes)
+
+
+def _staggered(replicas: list[Replica], groups: list[Group]) -> list[Group]:
+    """Engines on one device start in turn, unless each has been told the size of its cache.
+
+    vLLM sizes the cache by watching free memory, and would take a neighbour's for its own.
+    """
+    if all("kv-cache-memory-bytes" in replica.pool.flags for replica in replicas):
+        return groups
+    latest: dict[tuple[str, int], Text] = {}
+    staggered = []
+    for group in groups:
+        processes = []
+        for process in group.processes:
+            seats = [(process.host, device) for device in process.devices]
+            earlier = tuple(dict.fromkeys(latest[seat] for seat in seats if seat in latest))
+            processes.append(replace(process, start_after=earlier))
+            if process.health_url:
+                latest |= dict.fromkeys(seats, process.health_url)
+        staggered.append(replace(group, processes=tuple(processes)))
+    return staggered
+
+
+def _listen_address(setup: Setup, spans_hosts: bool) -> str:
+    options = setup.topology.router
+    if "host" in options.model_fields_set:
+        return options.host
+    on_cluster = spans_hosts or (setup.site is not None and not setup.is_local)
+    return "0.0.0.0" if on_cluster else LOOPBACK
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def _router(setup: Setup, host: str, address: str) -> Process:
+    options = setup.topology.router
+    values = options.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    values |= {"host": address, "port": options.port}
+    needs_key = options.auth != "none" and not is_loopback(address)
+    return Process(
+        name=ROUTER,
+        host=host,
+        argv=((Ref(Fact.PYTHON),), ("-m",), ("kvferry_router",)),
+        env={f"KVFERRY_{key.upper()}": (str(value),) for key, value in values.items()},
+        ports={"HTTP": options.port},
+        secrets=(CONTROL_TOKEN, API_KEY) if needs_key else (CONTROL_TOKEN,),
+        health_url=url(Fact.ROUTER_ADDRESS, options.port, "/health"),
+    )
+
+
+def _container(setup: Setup) -> Container | None:
+    platform = setup.platform
+    if setup.image is None:
+        return None
+    return Container(
+        image=setup.image,
+        accelerator=platform.name if platform.device_variable else None,
+        resource=platform.resource,
+        device_files=tuple(platform.device_files),
+        driver_mounts=tuple(platform.driver_mounts),
+        privileged=platform.privileged,
+    )

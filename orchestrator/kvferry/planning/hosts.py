@@ -1,0 +1,86 @@
+"""Gives each replica its hosts, devices and ports."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvferry.planning.shape import Shape
+from kvferry.setup.types import Setup
+
+LOCAL_HOST = "localhost"
+LOOPBACK = "127.0.0.1"
+PORTS_PER_DEPLOYMENT = 200
+
+
+class OutOfHosts(Exception):
+    """The site's hosts cannot hold another replica."""
+
+
+@dataclass
+class Host:
+    name: str
+    next_port: int
+    engines_on: Counter[int] = field(default_factory=Counter)  # By device.
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One node of a replica."""
+
+    host: Host
+    devices: tuple[int, ...]
+
+
+class Hosts:
+    def __init__(self, setup: Setup) -> None:
+        self._num_devices, self._limit = setup.devices_per_node, setup.engines_per_device
+        self._router_port = setup.topology.router.port
+        # Deployments whose routers have different ports then get different engine ports too.
+        offset = self._router_port % 100 * PORTS_PER_DEPLOYMENT
+        self._base_port = (setup.site and setup.site.base_port) or (
+            setup.platform.first_port + offset
+        )
+        named = setup.site.hosts if setup.site else []
+        self.addresses = {host.name: host.address for host in named if host.address}
+        names = [host.name for host in named]
+        if setup.is_local:
+            names, self.addresses = [LOCAL_HOST], {LOCAL_HOST: LOOPBACK}
+        self._is_fixed = bool(names)
+        self._open = [Host(name, self._base_port) for name in names]
+        self._num_added = 0
+
+    def seat(self, shape: Shape) -> list[Seat]:
+        """Named hosts are filled evenly. Where there are as many as needed, as few are used."""
+        needed = shape.devices_per_node
+        hosts = [host for host in self._open if self._has_room(host, needed)]
+        if self._is_fixed:
+            hosts.sort(key=lambda host: host.engines_on.total())
+        while len(hosts) < shape.num_nodes:
+            if self._is_fixed:
+                raise OutOfHosts
+            hosts.append(Host(f"node-{self._num_added}", self._base_port))
+            self._num_added += 1
+            self._open.append(hosts[-1])
+        seats = [Seat(host, self._take(host, needed)) for host in hosts[: shape.num_nodes]]
+        self._open = [host for host in self._open if self._has_room(host, 1)]
+        return seats
+
+    def ports(self, seats: list[Seat], count: int = 1) -> int:
+        """The first of `count` consecutive ports that are free on all of these hosts."""
+        first = max(seat.host.next_port for seat in seats)
+        if first <= self._router_port < first + count:
+            first = self._router_port + 1
+        for seat in seats:
+            seat.host.next_port = first + count
+        return first
+
+    def _has_room(self, host: Host, needed: int) -> bool:
+        if self._num_devices is None:
+            return True
+        return sum(host.engines_on[d] < self._limit for d in range(self._num_devices)) >= needed
+
+    def _take(self, host: Host, needed: int) -> tuple[int, ...]:
+        used = len(host.engines_on)
+        devices = range(self._num_devices) if self._num_devices else range(used, used + needed)
+        taken = tuple(sorted(sorted(devices, key=lambda d: host.engines_on[d])[:needed]))
+        host.engines_on.update(taken)
+        return taken
