@@ -1,0 +1,28 @@
+# Needs only Python 3.11 or later, and make. Everything is installed inside this folder.
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+
+.PHONY: install demo test test-all lint
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet 'uv>=0.14,<0.15'
+
+install: $(UV)
+	$(UV) sync --locked --inexact --extra engine --python .tools/bin/python
+
+demo: install
+	$(BIN)/kvferry demo
+
+test: install
+	$(BIN)/pytest
+
+test-all: install
+	$(BIN)/pytest -m ''
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
