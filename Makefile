@@ -10,7 +10,7 @@ $(UV):
 	.tools/bin/pip install --quiet 'uv>=0.14,<0.15'
 
 install: $(UV)
-	$(UV) sync --locked --inexact --extra engine --python .tools/bin/python
+	$(UV) sync --locked --inexact --extra engine --extra ray --python .tools/bin/python
 
 demo: install
 	$(BIN)/kvferry demo
