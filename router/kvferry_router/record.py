@@ -1,5 +1,6 @@
 """The engine record: everything the router is told about one HTTP endpoint of an engine."""
 
+import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 Role = Literal["prefill", "decode", "aggregated"]
 Connector = Literal["kvferry", "nixl", "nixl-push", "moriio", "moriio-read", "mooncake"]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9._:-]{1,253}$")]
 
 # Names appear in reply headers, metric labels and control URLs.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,127}$"
@@ -51,9 +53,10 @@ class Ranks(_Frozen):
 class SideChannel(_Frozen):
     """Where the connector listens. `port` is the base port; for MoRIIO, the handshake port."""
 
-    host: str = Field(pattern=r"^[A-Za-z0-9._:-]{1,253}$")
+    host: Host
     port: Port
     notify_port: Port | None = None
+    hosts: tuple[Host, ...] = Field((), description="MoRIIO: each node of the DP group, in order.")
 
 
 class Dialect(_Frozen):
@@ -62,6 +65,10 @@ class Dialect(_Frozen):
     connector: Connector | None = None
     vllm: str = Field("0.36.0", pattern=r"^v?\d+\.\d+")
     frontend: Literal["python", "rust"] = "python"
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.vllm)[:2]))
 
 
 class EngineRecord(_Frozen):

@@ -1,12 +1,21 @@
 """The router's settings. `kvferry check` imports this module, so it imports nothing heavy."""
 
 import re
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, SecretStr
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from kvferry_router.record import Connector, EngineUrl
+from kvferry_router.record import Connector, EngineUrl, Port
 
 _UNITS_S = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
@@ -36,14 +45,44 @@ class RouterOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     host: str = Field("127.0.0.1", description="Address to listen on.")
-    port: int = Field(8000, ge=1, le=65535, description="Port to listen on.")
+    port: Port = Field(8000, description="Port to listen on.")
     auth: Literal["auto", "none"] = Field(
-        "auto", description="`auto` needs an API key off loopback; `none` never asks for one."
+        "auto", description="Off loopback, `auto` makes up an API key if none is given."
     )
+    tls_cert: Path | None = Field(None, description="Certificate chain (PEM); turns TLS on.")
+    tls_key: Path | None = Field(None, description="Private key (PEM), if not in `tls_cert`.")
+    grpc_port: Port | None = Field(None, description="Port of the gRPC service; off if unset.")
+    discovery_port: Port | None = Field(None, description="Port for MoRIIO's registrations.")
+    state_file: Path | None = Field(None, description="Keeps the engine list over a restart.")
+
     max_body: ByteSize = Field(ByteSize(128 << 20), gt=0, description="Largest request body.")
+    max_buffered: ByteSize = Field(ByteSize(4 << 30), gt=0, description="All bodies together.")
+    max_active: int = Field(16384, ge=1, description="Requests at the engines at one time.")
+    max_queue: int = Field(1024, ge=0, description="Requests that may wait in the router.")
+    retries: int = Field(2, ge=0, le=10, description="Further attempts after a failed one.")
+    resume: bool = Field(True, description="Continue a broken stream on another engine.")
+
+    upload_timeout: Seconds = Field(10.0, description="Longest pause in a client's upload.")
+    client_timeout: Seconds = Field(60.0, description="Longest a client may refuse to read.")
+    queue_timeout: Seconds = Field(30.0, description="Longest wait in the router's queue.")
+    connect_timeout: Seconds = Field(5.0, description="Time to connect to an engine.")
+    prefill_timeout: Seconds = Field(600.0, description="Time for a prefill engine to answer.")
+    first_token_timeout: Seconds = Field(300.0, description="Handoff to a stream's first token.")
+    stall_timeout: Seconds = Field(120.0, description="Longest silence inside a stream.")
+    reply_timeout: Seconds = Field(3600.0, description="Time for an answer that is not streamed.")
+    shutdown_timeout: Seconds = Field(30.0, description="Time for requests to end on SIGTERM.")
+    engine_keep_alive: Seconds = Field(2.0, description="Idle life of an engine connection.")
+    lease: Seconds | None = Field(None, description="Prefill's lease, if not the connector's own.")
+
     probe_interval: Seconds = Field(2.0, description="Time between health probes of an engine.")
     probe_timeout: Seconds = Field(10.0, description="Time an engine has to answer a probe.")
     probe_failures: int = Field(3, ge=1, description="Missed probes that take an engine out.")
+
+    @model_validator(mode="after")
+    def _key_has_certificate(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key is set without tls_cert; give both")
+        return self
 
 
 class Settings(RouterOptions, BaseSettings):
@@ -58,3 +97,19 @@ class Settings(RouterOptions, BaseSettings):
     decode: Urls = []
     aggregated: Urls = []
     connector: Connector = "nixl"
+
+    @model_validator(mode="after")
+    def _pools_fit_together(self) -> Self:
+        urls = [*self.prefill, *self.decode, *self.aggregated]
+        if repeated := [url for url in urls if urls.count(url) > 1]:
+            raise ValueError(f"{repeated[0]} is given twice; an engine has one role")
+        if bool(self.prefill) != bool(self.decode) and not (
+            self.control_token or self.discovery_port
+        ):
+            raise ValueError("give both prefill and decode engines, or aggregated ones")
+        if self.connector == "moriio" and self.prefill and not self.discovery_port:
+            raise ValueError(
+                "MoRIIO's write mode needs each engine's side channel; set discovery_port to the "
+                "engines' proxy_ping_port, or add them through the control API"
+            )
+        return self

@@ -1,0 +1,128 @@
+"""The control API: list, add, drain and remove engines."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, Field
+
+from kvferry_router.auth import Keys
+from kvferry_router.core.fleet import Engine, Fleet, State
+from kvferry_router.errors import GatewayError
+from kvferry_router.record import NAME_PATTERN, EngineRecord
+
+Name = Annotated[str, Path(pattern=NAME_PATTERN)]
+Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+class EngineView(EngineRecord):
+    name: str
+    state: State
+    ready: bool
+    reason: str
+    load: int = Field(description="Requests in progress. A draining engine is done at 0.")
+    rank_loads: dict[int, int]
+
+
+class PairView(BaseModel):
+    prefill: str
+    decode: str
+    state: Literal["healthy", "avoided"]
+    reason: str
+
+
+class Readiness(BaseModel):
+    ready: bool
+    reason: str
+
+
+def _view(engine: Engine) -> EngineView:
+    return EngineView(
+        **dict(engine.record),
+        name=engine.name,
+        state=engine.state,
+        ready=engine.state == "ready",
+        reason=engine.reason,
+        load=engine.load,
+        rank_loads={rank.index: rank.load for rank in engine.ranks},
+    )
+
+
+def control_app(fleet: Fleet, token: str) -> FastAPI:
+    keys = Keys([token])
+
+    async def authorize(credentials: Credentials) -> None:
+        if not token:
+            raise HTTPException(403, "The control API is off; set KVFERRY_CONTROL_TOKEN.")
+        try:
+            keys.check(f"Bearer {credentials.credentials}" if credentials else None)
+        except GatewayError as error:
+            raise HTTPException(401, str(error), {"WWW-Authenticate": "Bearer"}) from None
+
+    app = FastAPI(
+        title="kvferry router control",
+        version="1",
+        openapi_url="/control/openapi.json",
+        docs_url="/control/docs",
+        redoc_url=None,
+    )
+    app.include_router(_routes(fleet), prefix="/control", dependencies=[Depends(authorize)])
+    return app
+
+
+def _routes(fleet: Fleet) -> APIRouter:
+    # Every handler is async, so that it runs on the loop that owns the fleet.
+    routes = APIRouter()
+
+    def find(name: str) -> Engine:
+        if name not in fleet.engines:
+            raise HTTPException(404, f"No engine is named {name}.")
+        return fleet.engines[name]
+
+    @routes.get("/engines")
+    async def list_engines() -> list[EngineView]:
+        return [_view(engine) for engine in fleet.engines.values()]
+
+    @routes.get("/engines/{name}")
+    async def show_engine(name: Name) -> EngineView:
+        return _view(find(name))
+
+    @routes.put("/engines/{name}")
+    async def add_engine(name: Name, record: EngineRecord) -> EngineView:
+        """Safe to repeat. A new incarnation replaces the old; a drained or removed one stays so."""
+        return _view(fleet.register(name, record))
+
+    @routes.post("/engines/{name}/drain")
+    async def drain_engine(name: Name) -> EngineView:
+        """The engine finishes what it has, and gets nothing new."""
+        fleet.drain(find(name))
+        return _view(find(name))
+
+    @routes.delete("/engines/{name}")
+    async def remove_engine(name: Name) -> EngineView:
+        """Requests that it is serving are left to finish."""
+        fleet.remove(engine := find(name))
+        return _view(engine)
+
+    @routes.get("/engines/{name}/ready", responses={503: {"model": Readiness}})
+    async def engine_readiness(name: Name, response: Response) -> Readiness:
+        """200 once the engine has served a real handoff, or if aggregated, a real request."""
+        engine = fleet.engines.get(name)
+        is_ready = engine is not None and engine.state == "ready"
+        response.status_code = 200 if is_ready else 503
+        return Readiness(ready=is_ready, reason=engine.reason if engine else "it is not registered")
+
+    @routes.get("/pairs")
+    async def list_pairs() -> list[PairView]:
+        """The pairs that have been tried."""
+        return [
+            PairView(
+                prefill=prefill.name,
+                decode=decode.name,
+                state="avoided" if pair.breaker.is_open else "healthy",
+                reason=pair.breaker.reason,
+            )
+            for (prefill, decode), pair in fleet.pairs.items()
+        ]
+
+    return routes

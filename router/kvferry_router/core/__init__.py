@@ -1,0 +1,1 @@
+"""The router's decisions. Nothing here opens a socket or reads a clock."""

@@ -1,0 +1,166 @@
+"""What the router asks of engines on its own account."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Iterator
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from kvferry_router import apis, replies
+from kvferry_router.attempt import Attempt, Services
+from kvferry_router.body import Body
+from kvferry_router.call import Call, new_id
+from kvferry_router.core.fleet import Engine
+from kvferry_router.core.placement import Route
+from kvferry_router.errors import Cause, LegError, Reply
+from kvferry_router.record import Dialect, EngineRecord, Ranks
+
+_TRIAL_TOKENS = 24
+# vLLM counts a request's tokens just after it has answered.
+_METRIC_DELAYS_S = (0.0, 0.05, 0.2, 1.0)
+
+
+class TrialError(Exception):
+    def __init__(
+        self, reason: str, engine: Engine, is_pairs: bool = False, is_unreachable: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.engine, self.is_pairs, self.is_unreachable = engine, is_pairs, is_unreachable
+
+
+class Probes:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    async def check_health(self, engine: Engine, must_step: bool) -> None:
+        """vLLM's `/health` passes a hung engine. `/health_generate` does not, but costs a step."""
+        reply = await self._get(engine, "/health_generate") if must_step else None
+        if reply is None or reply.status == 404:
+            reply = await self._get(engine, "/health")
+        if reply.status != 200:
+            raise LegError(Cause.ENGINE_ERROR, f"{engine.name} answered {reply.status} to a probe")
+
+    async def introduce(self, engine: Engine) -> None:
+        """Learns the engine's model, and whatever of its build and ranks the record leaves out."""
+        reply = await self._get(engine, "/v1/models")
+        if reply.status in (401, 403):
+            problem = f"{engine.name} wants an API key; give it as KVFERRY_ENGINE_API_KEY"
+            raise LegError(Cause.ENGINE_ERROR, problem)
+        match replies.json_object(reply.body):
+            case {"data": [{"id": str(model)}, *_]}:
+                engine.model = model
+        declared = engine.declared
+        learned = {"dialect": await self._dialect(engine), "ranks": await self._ranks(engine)}
+        engine.learn(EngineRecord.model_validate(dict(declared) | learned))
+
+    async def run_trial(self, route: Route) -> None:
+        """Sends a small real request. The prompt is new, so that no cache can stand in for P."""
+        decode = route.decode.engine
+        before = await self._num_loaded_tokens(decode) if route.prefill else None
+        text = f"{new_id()} is the name of this probe. One, two, three,"
+        reply, engine = await self._complete(route, text)
+        if reply.status == 400:  # An engine without a tokenizer takes only ids.
+            reply, engine = await self._complete(
+                route, random.choices(range(1, 100), k=_TRIAL_TOKENS)
+            )
+        if reply.status != 200:
+            detail = replies.as_object(replies.json_object(reply.body).get("error")).get("message")
+            raise TrialError(
+                f"{engine.name} refused a trial request with {reply.status}: {detail!s:.200}",
+                engine,
+            )
+        if before is None:
+            return
+        for delay_s in _METRIC_DELAYS_S:
+            await asyncio.sleep(delay_s)
+            if await self._num_loaded_tokens(decode) != before:
+                return
+        problem = f"{decode.name} answered without a transfer; check its --kv-transfer-config"
+        raise TrialError(problem, decode, is_pairs=True)
+
+    async def _complete(self, route: Route, prompt: str | list[int]) -> tuple[Reply, Engine]:
+        fields = {
+            "model": route.decode.engine.model,
+            "prompt": prompt,
+            "max_tokens": 2,
+            "temperature": 0,
+        }
+        body = Body.parse(
+            apis.COMPLETIONS,
+            msgspec.json.encode({k: v for k, v in fields.items() if v is not None}),
+        )
+        call = Call(body, [(b"x-request-id", b"kvferry-probe-" + new_id().encode())])
+        attempt = Attempt(self._services, call, body, route, {}, is_trial=True)
+        try:
+            reply = await attempt.prefill() if route.prefill else None
+            if reply is None:
+                reply = await (await attempt.decode()).reply()
+                replies.check_status(attempt.at.engine.name, reply)
+            if reply.status == 200:
+                if error := replies.failure_in(
+                    attempt.at.engine.name, replies.json_object(reply.body)
+                ):
+                    raise error
+                attempt.note_progress()
+            return reply, attempt.at.engine
+        except LegError as error:
+            is_pairs = bool(route.prefill) and attempt.at is route.decode
+            reason = (
+                f"a handoff from {route.prefill.engine.name} failed: {error}"
+                if route.prefill and is_pairs
+                else str(error)
+            )
+            is_pairs = is_pairs and error.cause in (Cause.ENGINE_ERROR, Cause.TIMEOUT)
+            raise TrialError(
+                reason, attempt.at.engine, is_pairs, error.cause is Cause.UNREACHABLE
+            ) from None
+        finally:
+            attempt.end()
+
+    async def _get(self, engine: Engine, path: str) -> Reply:
+        return await self._services.upstream.ask(
+            engine, path, None, self._services.settings.probe_timeout
+        )
+
+    async def _dialect(self, engine: Engine) -> Dialect:
+        declared = engine.declared.dialect
+        if {"vllm", "frontend"} <= declared.model_fields_set:
+            return declared
+        said = replies.json_object((await self._get(engine, "/version")).body)
+        frontend = "rust" if "rust_frontend_version" in said else "python"
+        learned = {"vllm": said.get("version", declared.vllm), "frontend": frontend}
+        with contextlib.suppress(ValueError):
+            return Dialect.model_validate(learned | declared.model_dump(exclude_unset=True))
+        return declared
+
+    async def _ranks(self, engine: Engine) -> Ranks:
+        declared = engine.declared.ranks
+        if "count" in declared.model_fields_set:
+            return declared
+        samples = _samples((await self._get(engine, "/metrics")).body, b"vllm:num_requests_running")
+        with contextlib.suppress(ValueError, KeyError):
+            indexes = {int(sample.labels["engine"]) for sample in samples}
+            total = max(declared.total, max(indexes) + 1)
+            return Ranks(first=min(indexes), count=len(indexes), total=total)
+        return declared
+
+    async def _num_loaded_tokens(self, engine: Engine) -> float | None:
+        """None if the engine does not say."""
+        with contextlib.suppress(LegError, ValueError):
+            samples = _samples(
+                (await self._get(engine, "/metrics")).body, b"vllm:prompt_tokens_by_source_total"
+            )
+            if loads := [
+                s.value for s in samples if s.labels.get("source") == "external_kv_transfer"
+            ]:
+                return sum(loads)
+        return None
+
+
+def _samples(page: bytes, name: bytes) -> Iterator[Sample]:
+    lines = b"\n".join(line for line in page.splitlines() if line.startswith(name + b"{"))
+    for family in text_string_to_metric_families(lines.decode()):
+        yield from family.samples
