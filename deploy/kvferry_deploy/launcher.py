@@ -11,7 +11,9 @@ import http.client
 import json
 import os
 import select
+import shlex
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -52,6 +54,8 @@ def main() -> NoReturn:
     facts = _facts(spec, args)
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)  # The reaper ends whole groups, so share none with the caller.
+    for admission in spec["admissions"]:
+        _text(admission["record"], facts)  # A missing node address fails here, not unseen later.
     process_id = os.getpid()
     if os.fork() == 0:
         _accompany(spec, facts, process_id, args.lifeline)
@@ -62,8 +66,12 @@ def main() -> NoReturn:
             time.sleep(POLL_S)
     if args.lifeline:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    words = [_text(parts, facts) for parts in spec["argv"]]
-    os.execvpe(words[0], words, _environment(spec, facts))
+    environment = _environment(spec, facts)
+    *setup, words = ([_text(p, facts) for p in argv] for argv in (*spec["setup"], spec["argv"]))
+    for step in setup:
+        if subprocess.run(step, env=environment).returncode:
+            sys.exit(f"kvferry: {spec['name']} was not started, since `{shlex.join(step)}` failed.")
+    os.execvpe(words[0], words, environment)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--own-address", required=True)
     parser.add_argument("--leader-address", required=True)
     parser.add_argument("--router-address", required=True)
+    parser.add_argument("--node-addresses")
     parser.add_argument("--node-index")
     parser.add_argument("--incarnation", default=uuid.uuid4().hex[:8])
     parser.add_argument("--lifeline", action="store_true", help="stop when standard input closes")
@@ -82,6 +91,7 @@ def _facts(spec: Spec, args: argparse.Namespace) -> Facts:
     return {
         Fact.OWN_ADDRESS: args.own_address,
         Fact.LEADER_ADDRESS: args.leader_address,
+        Fact.NODE_ADDRESSES: args.node_addresses or args.leader_address,
         Fact.ROUTER_ADDRESS: args.router_address,
         Fact.NODE_INDEX: args.node_index or str(spec["node_index"]),
         Fact.INCARNATION: args.incarnation,

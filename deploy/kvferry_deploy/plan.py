@@ -32,6 +32,7 @@ class Process:
     secrets: tuple[str, ...] = ()  # Variables that the target supplies and the plan never holds.
     health_url: Text | None = None
     admissions: tuple[Admission, ...] = ()  # One for each HTTP endpoint.
+    setup: tuple[tuple[Text, ...], ...] = ()  # Commands that must succeed first.
     start_after: tuple[Text, ...] = ()  # URLs on the same host that must answer 200 first.
 
     @property
@@ -101,6 +102,9 @@ class Plan:
             Fact.ROUTER_ADDRESS: self.router.host,
         }
         known = {fact: self.addresses[h] for fact, h in hosts.items() if h in self.addresses}
+        nodes = list(dict.fromkeys(member.host for member in group.processes))
+        if all(node in self.addresses for node in nodes):
+            known[Fact.NODE_ADDRESSES] = ",".join(self.addresses[node] for node in nodes)
         if self.gateway.listen_address not in ("0.0.0.0", "::"):
             known[Fact.ROUTER_ADDRESS] = self.gateway.listen_address
         return known

@@ -12,6 +12,7 @@ from enum import StrEnum
 class Fact(StrEnum):
     OWN_ADDRESS = "own_address"
     LEADER_ADDRESS = "leader_address"  # Of the replica's first node.
+    NODE_ADDRESSES = "node_addresses"  # Of all its nodes, in order, separated by commas.
     ROUTER_ADDRESS = "router_address"
     NODE_INDEX = "node_index"  # Within the replica.
     INCARNATION = "incarnation"  # New at each start of a replica.
@@ -23,12 +24,14 @@ class Fact(StrEnum):
 class Ref:
     fact: Fact
     times: int = 1
-    plus: int = 0
+    plus: int = 0  # Added to a node index; or which one of the node addresses.
     in_url: bool = False
 
     def fill(self, value: str) -> str:
         if self.fact == Fact.NODE_INDEX:
             return str(int(value) * self.times + self.plus)
+        if self.fact == Fact.NODE_ADDRESSES:
+            value = value.split(",")[self.plus]
         return f"[{value}]" if self.in_url and ":" in value else value
 
 
@@ -68,5 +71,11 @@ def _json_parts(value: object) -> Iterator[str | Ref]:
                 yield f"{',' if index else ''}{json.dumps(key)}:"
                 yield from _json_parts(item)
             yield "}"
+        case list():
+            yield "["
+            for index, item in enumerate(value):
+                yield "," if index else ""
+                yield from _json_parts(item)
+            yield "]"
         case _:
             yield json.dumps(value, separators=(",", ":"))

@@ -28,7 +28,7 @@ def find(entries: Mapping[str, EntryT], name: str) -> EntryT | None:
     wanted = name.lower()
     if exact := next((e for e in entries.values() if e.name.lower() == wanted), None):
         return exact
-    return next((e for e in entries.values() if wanted in map(str.lower, e.aliases)), None)
+    return next((e for e in entries.values() if wanted in map(str.lower, e.other_names)), None)
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, PrivateAttr
 
 from kvferry.files.document import Document, KeyPath
+from kvferry.files.image import ImageOrName
 from kvferry.files.schema import Count, Section, Words
 from kvferry.files.topology import EngineOptions
 from kvferry_router.record import Connector
@@ -29,6 +30,10 @@ class Entry(Section):
     def name(self) -> str:
         return self._name
 
+    @property
+    def other_names(self) -> list[str]:
+        return [self._name.rpartition("/")[2], *self.aliases]
+
 
 class Platform(Entry):
     build: str  # When the topology names neither a build nor an image.
@@ -38,9 +43,8 @@ class Platform(Entry):
     interface_variables: Words = []  # Each gets the site's `interface`.
     rdma_variables: Words = []  # Each gets the site's `rdma_devices`.
     address_variables: Words = []  # Each gets the process's own address.
-    first_port: int = 10_000
     resource: str | None = None
-    device_files: Words = []
+    device_files: Words = []  # One with {device} stands for each device of a node.
     driver_mounts: Words = []
     privileged: bool = False
 
@@ -53,10 +57,17 @@ class Hardware(Entry):
     arch: str = ""
 
 
+class Variant(Section):
+    """A build on one platform."""
+
+    image: ImageOrName | None = None
+    other_images: Words = []  # Patterns of further images that are this build.
+    connectors: list[Connector] = []  # The first is the default.
+
+
 class Build(Entry):
     vllm: Version
-    connectors: dict[str, list[Connector]]  # By platform. The first is the default.
-    images: Words = []  # Patterns that name this build. The first plain one is the default.
+    platforms: dict[str, Variant]
     stock: bool = False  # An unchanged vLLM release.
     fixes: Words = []
     lacks: Words = []  # Fixes known to be absent. One in neither list is unknown.
@@ -65,28 +76,30 @@ class Build(Entry):
 class Model(Entry):
     family: str = ""
     config: dict[str, JsonValue] = {}  # Keys of the checkpoint's config.json.
-    weights_gb: float | None = None
+    weights_gb: float | None = None  # The whole checkpoint.
+    expert_bits: float | None = None  # For each weight of a routed expert, scales included.
+    engram_gb: float = 0  # The part that can stay in host memory.
+    platforms: Words = []  # If it loads only on these.
+    archs: Words = []  # Patterns, if only these have kernels for its quantization.
     min_vllm: Version | None = None
 
 
-Subject = Literal[
-    "platform", "hardware", "arch", "build", "model", "family", "connector", "role", "trait"
-]
+Subject = Literal["platform", "hardware", "arch", "build", "image", "model", "family", "connector", "role", "tp", "trait"]
 
 
 class Preset(EngineOptions):
     """Settings that apply wherever every condition has a pattern that matches."""
 
     when: dict[Subject, Words] = {}
-    since_vllm: Version | None = None
+    cold_start: Seconds | None = None  # How long a first start is known to take.
     _source: tuple[Document, KeyPath] = PrivateAttr()
 
     @property
     def source(self) -> tuple[Document, KeyPath]:
         return self._source
 
-    def applies(self, facts: Mapping[Subject, list[str]], vllm: str) -> bool:
-        return release(vllm) >= release(self.since_vllm or "0.0") and all(
+    def applies(self, facts: Mapping[Subject, list[str]]) -> bool:
+        return all(
             any(fnmatchcase(value, pattern) for pattern in patterns for value in facts[subject])
             for subject, patterns in self.when.items()
         )

@@ -1,12 +1,14 @@
 """Finds every fault that can be found without hardware, and compiles the plan if there is none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvferry.checks import flags, launch, shapes
 from kvferry.checks.registry import RULES, Stage, run
 from kvferry.files.document import Document
 from kvferry.files.site import Site
 from kvferry.findings import Finding, InvalidInput
+from kvferry.memory.budget import Budget, budget_of
+from kvferry_router.record import Role
 from kvferry.planning.compiler import compile_plan
 from kvferry.setup.loading import resolve
 from kvferry.setup.types import Setup
@@ -20,6 +22,7 @@ class Outcome:
     findings: list[Finding]
     setup: Setup | None = None
     plan: Plan | None = None  # Only when no finding is an error.
+    budgets: dict[Role, Budget] = field(default_factory=dict)
 
 
 def check(
@@ -30,6 +33,7 @@ def check(
 ) -> Outcome:
     findings: list[Finding] = []
     setup = plan = None
+    budgets: dict[Role, Budget] = {}
 
     def stop_on_error() -> None:
         if any(finding.severity == "error" for finding in findings):
@@ -39,13 +43,16 @@ def check(
         setup = resolve(source, site, site_source, findings)
         if port is not None:
             setup.topology.router.port = port
-        for stage in (Stage.VALUES, Stage.SETUP):
-            findings.extend(run(stage, setup))
-            stop_on_error()
+        findings.extend(run(Stage.VALUES, setup))
+        stop_on_error()
+        budgets = {r: b for r, pool in setup.pools.items() if (b := budget_of(setup, pool))}
+        findings.extend(run(Stage.SETUP, setup))
+        stop_on_error()
         compiled = compile_plan(setup)
         findings.extend(run(Stage.PLAN, setup, compiled))
         stop_on_error()
         plan = compiled
     except InvalidInput as invalid:
         findings.extend(invalid.findings)
-    return Outcome(sorted(dict.fromkeys(findings), key=lambda finding: finding.at), setup, plan)
+    in_order = sorted(dict.fromkeys(findings), key=lambda finding: finding.at)
+    return Outcome(in_order, setup, plan, budgets)

@@ -54,16 +54,30 @@ def _list_topologies(paths: dict[str, Path], as_json: bool) -> None:
 def check(file: File, site: SiteFile = None, as_json: AsJson = False) -> None:
     """Find every fault that can be found without hardware."""
     outcome = common.run_checks(file, site)
+    memory = {role: budget.describe() for role, budget in outcome.budgets.items()}
     if as_json:
         findings = common.findings_json(outcome.findings)
-        common.print_json({"ok": outcome.plan is not None, "findings": findings})
+        common.print_json({"ok": outcome.plan is not None, "findings": findings, "memory": memory})
     else:
         for finding in outcome.findings:
             typer.echo(finding)
+        for role, figures in memory.items():
+            typer.echo(f"{role}, estimated for each device: {_memory_text(figures)}")
         if plan := outcome.plan:
             engines, hosts = len(plan.groups) - 1, len(plan.hosts)
             typer.echo(f"{file}: ok, {_count(engines, 'engine')} on {_count(hosts, 'host')}")
     raise typer.Exit(0 if outcome.plan else 1)
+
+
+def _memory_text(figures: dict[str, Any]) -> str:
+    parts = {
+        "weights_gib": "weights {} GiB",
+        "kv_gib": "KV cache {} GiB",
+        "kv_bytes_per_token": "{:,.0f} bytes a token",
+        "pool_tokens": "{:,} tokens in a rank's pool",
+    }
+    known = (text.format(figures[key]) for key, text in parts.items() if figures[key] is not None)
+    return ", ".join(known) or "unknown, since the model is not in the catalog or on this machine"
 
 
 def _count(number: int, noun: str) -> str:
@@ -92,7 +106,8 @@ def _as_shell(process: dict[str, Any]) -> str:
         if word.startswith("--"):
             lines.append("")
         lines[-1] = f"{lines[-1]} {shlex.quote(word)}".lstrip()
-    return f"# {process['name']} on {process['host']}; ports: {ports}\n" + " \\\n  ".join(lines)
+    heading = f"# {process['name']} on {process['host']}; ports: {ports}"
+    return "\n".join([heading, *map(shlex.join, process["setup"]), " \\\n  ".join(lines)])
 
 
 class Kind(StrEnum):

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvferry_deploy import logs
+from kvferry_deploy.plan import ROUTER
 from kvferry_deploy.status import ProcessStatus, State, Status
 
 REPEAT_S = 30.0  # Off a terminal, a long stage is reported again this often.
@@ -63,6 +64,8 @@ class Progress:
     def _describe(self, process: ProcessStatus) -> tuple[str, str]:
         if process.state is not State.STARTING:
             return process.state.value, process.detail
+        if process.role == ROUTER:
+            return "waiting for the engines", process.detail
         lines = logs.tail(Path(process.log), 200)
         text = "\n".join(lines)
         seen = [i for i, pattern in enumerate(_STAGES.values()) if re.search(pattern, text)]

@@ -1,10 +1,11 @@
 """Validates a document against a pydantic model, and words the errors for its author."""
 
+import re
 import typing
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from kvferry.files.document import Document, KeyPath
@@ -39,6 +40,16 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
+def _variables(env: dict[str, str | None]) -> dict[str, str | None]:
+    for name, value in env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{name!r} is not a variable's name; write `NAME: value`")
+        if value and "\0" in value:
+            raise ValueError(f"take the NUL character out of {name}")
+    return env
+
+
+Environment = Annotated[dict[str, str | None], AfterValidator(_variables)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[Whole, Field(ge=1, le=4096)]
 Words = Annotated[list[str], BeforeValidator(_listed)]
@@ -128,5 +139,7 @@ def _describe(model: type[BaseModel], error: ErrorDetails) -> tuple[str, str]:
     if kind.endswith(("_type", "_parsing", "_from_float")) and kind.split("_")[0] in _WANTED:
         wanted = _WANTED[kind.split("_")[0]]
         return f"{name} is {found}, which is the wrong type.", f"write {wanted}."
+    if kind == "string_pattern_mismatch":
+        return f"{name} is {found}, which is not a valid value.", f"match {error['ctx']['pattern']}"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{name} is {found}, which is not allowed.", f"{reason[0].lower()}{reason[1:]}."

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kvferry.files.schema import Count, Section, Whole, Words
-from kvferry.files.topology import Environment
+from kvferry.files.schema import Count, Environment, Section, Whole, Words
 
 _HOST = r"^[A-Za-z0-9:][A-Za-z0-9._:-]*$"
 

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, JsonValue
 
-from kvferry.files.schema import Count, Section, Words
+from kvferry.files.image import ImageOrName
+from kvferry.files.schema import Count, Environment, Section, Words
 from kvferry_router.record import Connector, Role
 from kvferry_router.settings import RouterOptions, Seconds
 
@@ -23,18 +24,6 @@ def _name(name: str) -> str:
     if not NAME_PATTERN.fullmatch(name):
         raise ValueError(f"use up to {MAX_NAME_CHARS} letters, digits, dots, `_` and `-`")
     return name
-
-
-def _variables(env: dict[str, str | None]) -> dict[str, str | None]:
-    for name, value in env.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise ValueError(f"{name!r} is not a variable's name; write `NAME: value`")
-        if value and "\0" in value:
-            raise ValueError(f"take the NUL character out of {name}")
-    return env
-
-
-Environment = Annotated[dict[str, str | None], AfterValidator(_variables)]
 
 
 class EngineOptions(Section):
@@ -61,9 +50,10 @@ class Topology(EngineOptions):
     )
     model: str = Field(min_length=1, description="A catalog name, a hub id or a folder.")
     hardware: str = Field(description="A catalog name. `cpu` and `sim` need no accelerator.")
-    image: str | None = Field(None, description="The engines' image, on targets that run images.")
+    image: ImageOrName | None = Field(None, description="The engines' image, on targets that run images.")
     build: str | None = Field(None, description="The engine build, if the image does not say.")
     connector: Connector | None = Field(None, description="What moves the KV cache.")
+    patches: Words = Field(["auto"], description="`auto`, `none` or the ids of engine patches.")
     ready_timeout: Seconds | None = Field(None, description="How long start-up may take.")
     # Not `PoolSpec | None`: a bare `prefill:` means a pool with every default.
     prefill: PoolSpec = PoolSpec()

@@ -132,13 +132,15 @@ def _router(setup: Setup, host: str, address: str) -> Process:
 
 def _container(setup: Setup) -> Container | None:
     platform = setup.platform
-    if setup.image is None:
+    if setup.image_name is None:
         return None
+    devices = range(setup.devices_per_node or 1)
+    files = (file.replace("{device}", str(n)) for file in platform.device_files for n in devices)
     return Container(
-        image=setup.image,
-        accelerator=platform.name if platform.device_variable else None,
+        image=setup.image_name,
+        accelerator=platform.name if setup.is_accelerated else None,
         resource=platform.resource,
-        device_files=tuple(platform.device_files),
+        device_files=tuple(dict.fromkeys(files)),
         driver_mounts=tuple(platform.driver_mounts),
         privileged=platform.privileged,
     )

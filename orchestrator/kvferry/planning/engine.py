@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvferry.flags.values import command_line
+from kvferry.memory.budget import SHARED_UTILIZATION
 from kvferry.planning import rendezvous, transfer
 from kvferry.planning.replica import Member, Replica, Wiring
 from kvferry.planning.shape import Balancing
 from kvferry_deploy.plan import Admission, Process
 from kvferry_deploy.refs import Fact, Ref, Text, json_text, url
 
-DEVICE_SHARE = 0.9  # Of a device's memory, for all the engines that share it.
 
 
 def engine_process(replica: Replica, member: Member) -> Process:
@@ -45,12 +45,19 @@ def engine_process(replica: Replica, member: Member) -> Process:
         devices=member.devices if variable else (),
         device_variable=variable,
         health_url=url(Fact.OWN_ADDRESS, endpoints[0][1], "/health") if endpoints else None,
+        setup=tuple(_patching(replica)),
         admissions=tuple(_admission(replica, record, *endpoint) for endpoint in endpoints),
     )
 
 
 def _text(value: Any) -> Text:
     return value if isinstance(value, tuple) else (str(value),)
+
+
+def _patching(replica: Replica) -> Iterator[tuple[Text, ...]]:
+    if ids := replica.setup.patches(replica.pool):
+        words = [(Ref(Fact.PYTHON),), "-m", "kvferry_engines.patches", "apply", "--require", *ids]
+        yield tuple(map(_text, words))
 
 
 def _endpoints(replica: Replica, member: Member) -> Iterator[tuple[str, int, dict[str, Any]]]:
@@ -84,7 +91,7 @@ def _default_flags(replica: Replica, member: Member) -> dict[str, Any]:
     flags: dict[str, Any] = {"served-model-name": setup.model.name}
     engines_on = replica.seats[member.node_index].host.engines_on
     if (sharers := max(engines_on[device] for device in member.devices)) > 1:
-        flags["gpu-memory-utilization"] = math.floor(100 * DEVICE_SHARE / sharers) / 100
+        flags["gpu-memory-utilization"] = math.floor(100 * SHARED_UTILIZATION / sharers) / 100
     return flags
 
 

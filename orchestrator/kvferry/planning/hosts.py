@@ -8,7 +8,8 @@ from kvferry.setup.types import Setup
 
 LOCAL_HOST = "localhost"
 LOOPBACK = "127.0.0.1"
-PORTS_PER_DEPLOYMENT = 200
+# Ports then stay below 20000, from where Ascend's transport picks its own.
+FIRST_PORT, PORTS_PER_DEPLOYMENT = 10_000, 100
 
 
 class OutOfHosts(Exception):
@@ -37,7 +38,7 @@ class Hosts:
         # Deployments whose routers have different ports then get different engine ports too.
         offset = self._router_port % 100 * PORTS_PER_DEPLOYMENT
         self._base_port = (setup.site and setup.site.base_port) or (
-            setup.platform.first_port + offset
+            FIRST_PORT + offset
         )
         named = setup.site.hosts if setup.site else []
         self.addresses = {host.name: host.address for host in named if host.address}

@@ -25,6 +25,7 @@ def _process(plan: Plan, group: Group, process: Process) -> dict[str, Any]:
         "group": group.name,
         "host": process.host,
         "argv": [resolve(word, facts) for word in process.argv],
+        "setup": [[resolve(word, facts) for word in words] for words in process.setup],
         "env": {k: resolve(v, facts) for k, v in process.env.items() if v is not None},
         "unset": [name for name, value in process.env.items() if value is None],
         "ports": list(process.ports.values()),

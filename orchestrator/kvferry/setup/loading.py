@@ -89,14 +89,14 @@ def _pool_faults(topology: Topology, source: Document) -> Iterator[Finding]:
 def _connector(
     topology: Topology, hardware: Hardware, build: Build, source: Document
 ) -> Connector | None:
-    if hardware.platform not in build.connectors:
+    if hardware.platform not in build.platforms:
         cause = f"the build {build.name} does not run on {hardware.name} ({hardware.platform})."
         fix = f"choose a build for {hardware.platform}, or remove `build` and `image`."
         at = source.at("build" if topology.build else "image")
         raise InvalidInput(Finding(at, cause, fix, rule="catalog"))
     if "aggregated" in topology.pools:
         return None
-    offered = build.connectors[hardware.platform]
+    offered = build.platforms[hardware.platform].connectors
     if offered and topology.connector in (None, *offered):
         return topology.connector or offered[0]
     wanted = f"the connector {topology.connector}" if topology.connector else "a connector"
@@ -106,14 +106,15 @@ def _connector(
 
 
 def _add_pools(setup: Setup, known: Catalog, findings: list[Finding]) -> None:
-    entry, source = setup.model.entry, setup.document
+    model, source = setup.model, setup.document
     facts: dict[Subject, list[str]] = {
         "platform": [setup.platform.name],
         "hardware": [setup.hardware.name],
         "arch": [setup.hardware.arch],
         "build": [setup.build.name],
-        "model": [entry.name if entry else setup.model.name],
-        "family": [entry.family if entry else ""],
+        "image": [(setup.image and setup.image.origin) or ""],
+        "model": [model.entry.name if model.entry else model.name],
+        "family": [model.family],
         "connector": [setup.connector] if setup.connector else [],
     }
     shared = [Layer.read(setup.topology, source, (), findings)]
@@ -123,5 +124,5 @@ def _add_pools(setup: Setup, known: Catalog, findings: list[Finding]) -> None:
     for role, spec in setup.topology.pools.items():
         layers = [*shared, Layer.read(spec, source, (role,), findings)]
         setup.pools[role] = build_pool(
-            role, spec.replicas, layers, known.presets, facts, setup.build.vllm, source, findings
+            role, spec.replicas, layers, known.presets, facts, source, findings
         )

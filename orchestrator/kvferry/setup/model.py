@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,28 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[\w.-]{1,96}", re.ASCII)
 def resolve_model(
     name: str, models: Mapping[str, Model], site: Site | None, at: Location, needs_weights: bool
 ) -> ServedModel:
+    model = _locate(name, models, site, at, needs_weights)
+    if model.entry:
+        return replace(model, family=model.entry.family, weights_gb=model.entry.weights_gb)
+    kin = (e for e in models.values() if e.config.get("model_type") == model.config.get("model_type"))
+    family = next((entry.family for entry in kin if model.config), "")
+    return replace(model, family=family, weights_gb=_weights_gb(Path(model.path)))
+
+
+def _weights_gb(folder: Path) -> float | None:
+    files = folder.glob("*.safetensors") if folder.is_absolute() else ()
+    return sum(file.stat().st_size for file in files if file.exists()) / 1e9 or None
+
+
+def _locate(
+    name: str, models: Mapping[str, Model], site: Site | None, at: Location, needs_weights: bool
+) -> ServedModel:
     is_here = site is None or site.target == "local"
     folder = Path(at.file).parent / os.path.expanduser(name)  # noqa: PTH111 (never raises)
     is_path = name.startswith(("/", ".", "~"))
     if name.isprintable() and (is_path or os.path.isdir(folder)):  # noqa: PTH112 (never raises)
-        return _in_folder(name, Path(os.path.abspath(folder)), None, is_here, at)  # noqa: PTH100
+        entry = catalog.find(models, folder.name)
+        return _in_folder(name, folder.resolve() if is_here else folder.absolute(), entry, is_here, at)
     entry = catalog.find(models, name)
     hub_id = entry.name if entry else name
     if site and site.models and needs_weights and re.fullmatch(r"[\w./-]{1,200}", hub_id):
@@ -33,7 +51,7 @@ def resolve_model(
         return _in_folder(name, folder, entry, is_here, at)
     if entry or _HUB_ID.fullmatch(name) or (not needs_weights and re.fullmatch(r"\w[\w.-]*", name)):
         return ServedModel(name, hub_id, entry, entry.config if entry else _cached_config(name, at))
-    match = closest(name, [n for model in models.values() for n in (model.name, *model.aliases)])
+    match = closest(name, [n for model in models.values() for n in (model.name, *model.other_names)])
     fix = f"did you mean `{match}`?" if match else "write a hub id, `owner/name`, or a folder."
     cause = f"the model {shown(name)} is not in the catalog, not a hub id and not a folder."
     raise InvalidInput(Finding(at, cause, fix, rule="model"))

@@ -32,16 +32,17 @@ def build_pool(
     layers: list[Layer],
     presets: list[Preset],
     facts: Mapping[Subject, list[str]],
-    vllm: str,
     document: Document,
     findings: list[Finding],
 ) -> Pool:
     written = Pool(role, replicas, Settings(), Settings(), document.at(role))
     for layer in layers:
         _apply(written, layer, is_default=False)
-    facts = {**facts, "role": [role], "trait": _traits(written)}
-    pool = replace(written, flags=Settings(), env=Settings())
-    for preset in (preset for preset in presets if preset.applies(facts, vllm)):
+    facts = {**facts, "role": [role], "tp": [str(written.tp)], "trait": written.traits}
+    presets = [preset for preset in presets if preset.applies(facts)]
+    cold_start_s = max((preset.cold_start or 0.0 for preset in presets), default=0.0)
+    pool = replace(written, flags=Settings(), env=Settings(), cold_start_s=cold_start_s)
+    for preset in presets:
         _apply(pool, Layer.read(preset, *preset.source, findings), is_default=True)
     for layer in layers:
         findings.extend(_valueless(layer, pool))
@@ -53,19 +54,6 @@ def _apply(pool: Pool, layer: Layer, is_default: bool) -> None:
     for into, settings in ((pool.flags, layer.flags), (pool.env, layer.env)):
         for name, setting in settings.by_name.items():
             into.put(name, replace(setting, is_default=is_default))
-
-
-def _traits(pool: Pool) -> list[str]:
-    """What the user's own settings make of a pool, for presets to match on."""
-    traits = {
-        "ep": pool.ep,
-        "dp": pool.dp > 1,
-        "dcp": pool.dcp > 1,
-        "speculative": "speculative-config" in pool.flags,
-        "no-tokenizer": bool(pool.flags.get("skip-tokenizer-init")),
-        "tokenizer": not pool.flags.get("skip-tokenizer-init"),
-    }
-    return [name for name, holds in traits.items() if holds]
 
 
 def _valueless(layer: Layer, below: Pool) -> list[Finding]:

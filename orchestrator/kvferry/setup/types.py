@@ -1,15 +1,18 @@
 """The resolved setup, which the checks read and the planner compiles."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvferry.catalog.entries import Build, Hardware, Model, Platform
 from kvferry.files.document import Document
+from kvferry.files.image import Image
 from kvferry.files.site import Site
 from kvferry.files.topology import Topology
 from kvferry.findings import Location
-from kvferry.flags.values import Settings
+from kvferry.flags.values import Settings, parse_integer
+from kvferry_engines import patches
 from kvferry_router.record import Connector, Role
 
 
@@ -19,6 +22,30 @@ class ServedModel:
     path: str  # What vLLM loads: a hub id or a folder.
     entry: Model | None
     config: dict[str, Any]  # Empty if neither the catalog nor a config.json on this machine says.
+    family: str = ""
+    weights_gb: float | None = None
+
+    def count(self, key: str) -> int:
+        """A size from the configuration, or 0."""
+        value = self.config.get(key)
+        return value if isinstance(value, int) else 0
+
+    @property
+    def is_mla(self) -> bool:
+        return bool(self.count("kv_lora_rank")) or self.is_compressed
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.family in ("deepseek-v4", "deepseek-v41")
+
+    @property
+    def has_indexer(self) -> bool:
+        return bool(self.count("index_topk")) or self.family in ("glm-dsa", "deepseek-v32")
+
+    @property
+    def is_dense(self) -> bool:
+        """Known to have no experts."""
+        return bool(self.config) and not self.family and not any("expert" in k for k in self.config)
 
 
 @dataclass(frozen=True)
@@ -28,6 +55,7 @@ class Pool:
     flags: Settings
     env: Settings
     location: Location
+    cold_start_s: float = 0.0
 
     def size(self, name: str) -> int:
         return self.flags.integer(f"{name}-parallel-size") or 1
@@ -59,6 +87,53 @@ class Pool:
     @property
     def devices_per_replica(self) -> int:
         return self.devices_per_rank * self.dp
+
+    @property
+    def speculation(self) -> dict[str, Any]:
+        """`speculative-config`, with the three short flags that stand for its keys."""
+        short = {
+            "method": self.flags.get("spec-method"),
+            "model": self.flags.get("spec-model"),
+            "num_speculative_tokens": self.flags.integer("spec-tokens"),
+        }
+        given = {key: value for key, value in short.items() if value is not None}
+        return self.flags.section("speculative-config") | given
+
+    @property
+    def num_drafts(self) -> int:
+        return parse_integer(self.speculation.get("num_speculative_tokens")) or 0
+
+    @property
+    def drafter(self) -> str | None:
+        """The speculative method, if it loads layers that have a cache of their own."""
+        method = str(self.speculation.get("method") or "draft_model")
+        if not self.speculation or method in ("ngram", "ngram_gpu", "suffix"):
+            return None
+        return "mtp" if method.endswith("mtp") else method
+
+    @property
+    def attention_backend(self) -> str:
+        named = self.flags.section("attention-config").get("backend")
+        return str(self.flags.get("attention-backend") or named or "").upper()
+
+    @property
+    def transfer_options(self) -> dict[str, Any]:
+        options = self.flags.section("kv-transfer-config").get("kv_connector_extra_config")
+        return options if isinstance(options, dict) else {}
+
+    @property
+    def traits(self) -> list[str]:
+        """What presets and patches can be conditional on."""
+        holds = {
+            "ep": self.ep,
+            "dp": self.dp > 1,
+            "wide-ep": self.ep and self.dp > 1,
+            "deepep": str(self.flags.get("all2all-backend")).startswith("deepep"),
+            "dcp": self.dcp > 1,
+            "speculative": bool(self.speculation),
+            "tokenizer": not self.flags.get("skip-tokenizer-init"),
+        }
+        return [trait for trait, is_so in holds.items() if is_so]
 
     def at(self, *names: str) -> Location:
         """The line that sets the first of these flags or variables, or else the pool's line."""
@@ -98,8 +173,29 @@ class Setup:
         return self.topology.ready_timeout or self.platform.ready_timeout
 
     @property
-    def image(self) -> str | None:
-        return self.topology.image or next((i for i in self.build.images if "*" not in i), None)
+    def image(self) -> Image | None:
+        return self.topology.image or self.build.platforms[self.platform.name].image
+
+    @property
+    def image_name(self) -> str | None:
+        """One that has to be built is named after its model, unless the topology names it."""
+        if self.image is None or self.image.name:
+            return self.image and self.image.name
+        model = re.sub(r"[^a-z0-9]+", "-", Path(self.model.name).name.lower()).strip("-")
+        return f"kvferry-{model}:{self.build.name}-{self.hardware.arch or self.hardware.name}"
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.platform.device_variable is not None
+
+    def needed_patches(self, pool: Pool) -> list[str]:
+        subject = (self.model.family, self.build.name, self.platform.name, self.connector)
+        return [patch.id for patch in patches.select(*subject, pool.traits)]
+
+    def patches(self, pool: Pool) -> list[str]:
+        """The ids of the patches that the pool's engines will not start without."""
+        words = {"auto": self.needed_patches(pool), "none": []}
+        return list(dict.fromkeys(i for w in self.topology.patches for i in words.get(w, [w])))
 
     def at(self, *path: str) -> Location:
         return self.document.at(*path)
