@@ -8,6 +8,8 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from kvferry_engines import witness
+
 if TYPE_CHECKING:  # vllm.config resolves the platform, so importing it here is circular.
     from argparse import ArgumentParser
 
@@ -23,6 +25,15 @@ FLAG_DEFAULTS = {
 }
 
 
+def register_witness() -> None:
+    from vllm import ModelRegistry
+
+    from kvferry_engines.witness.model import Witness
+
+    # As a class: given a name, vLLM starts a process to inspect it, which takes ten seconds.
+    ModelRegistry.register_model(witness.ARCHITECTURE, Witness)
+
+
 class CpuPlatform(Platform):
     _enum = PlatformEnum.OOT  # Not CPU: those code paths expect the CPU wheel's kernels.
     device_name = "cpu"
@@ -34,6 +45,7 @@ class CpuPlatform(Platform):
     def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
         if parser is not None:
             parser.set_defaults(**FLAG_DEFAULTS)
+        register_witness()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
@@ -51,6 +63,8 @@ class CpuPlatform(Platform):
             )
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "kvferry_engines.cpu.worker.Worker"
+        if witness.ARCHITECTURE in getattr(vllm_config.model_config, "architectures", ()):
+            vllm_config.load_config.load_format = "dummy"  # It has no weights.
         vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod

@@ -15,6 +15,8 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from kvferry_engines.cpu import ops
+from kvferry_engines.cpu.platform import register_witness
+from kvferry_engines.witness.model import Witness
 
 NIXL_IDLE_WAIT_US = 100_000
 
@@ -50,8 +52,11 @@ class Worker(WorkerBase):
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        register_witness()  # A spawned worker has not parsed the command line.
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model(load_dummy_weights)
+        if isinstance(model := self.get_model(), Witness):
+            model.all_token_ids = self.model_runner.req_states.all_token_ids
 
     def get_model(self) -> Any:
         return self.model_runner.get_model()
