@@ -12,7 +12,7 @@ import httptools
 
 from kvferry_router.errors import Cause, Headers, LegError, Reply
 
-_HIGH_WATER_BYTES = 1 << 16
+_HIGH_WATER_BYTES = 1 << 18
 _NOT_RETURNED = frozenset(
     (b"connection", b"keep-alive", b"transfer-encoding", b"content-length", b"date", b"server")
 )

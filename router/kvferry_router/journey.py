@@ -119,7 +119,7 @@ class Journey:
         replies.check_status(exchange.peer, reply)
         if reply.status != 200:
             return self._whole(route, reply)
-        if replies.has_any(reply.body, alarms) and (
+        if replies.alarm(alarms)(reply.body) and (
             error := replies.failure_in(exchange.peer, replies.json_object(reply.body))
         ):
             raise error

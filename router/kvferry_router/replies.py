@@ -1,7 +1,8 @@
 """The little that the router reads in engines' replies, and the two things that it corrects."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -9,13 +10,16 @@ import msgspec
 from kvferry_router.apis import Json
 from kvferry_router.errors import Cause, LegError, Reply
 
-_EVENT = re.compile(rb".*?\n\r?\n|.+", re.DOTALL)
 # Neither can match inside a JSON string, where the quote would follow a backslash.
 _TOKEN_IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')
+_PROMPT_IDS = b'"prompt_token_ids":['
 _CACHED_TOKENS = re.compile(rb'"cached_tokens": ?\d+')
 _ANTHROPIC_USAGE = re.compile(rb'(?<="usage":) ?\{[^{}]*\}')
 _CLIENT_ERROR_TYPES = ("invalid_request_error", "not_found_error", "request_too_large")
 USAGE_ALARM = b'"cache'
+
+# Gives the bytes that vLLM would have sent, had the router not asked for token ids.
+hide_token_ids = functools.partial(_TOKEN_IDS.sub, b'token_ids":null')
 
 
 class _Details(msgspec.Struct):
@@ -70,19 +74,10 @@ def check_status(peer: str, reply: Reply) -> None:
         raise LegError(Cause.ENGINE_ERROR, f"{peer} answered {reply.status}", reply)
 
 
-def has_any(data: bytes, alarms: tuple[bytes, ...]) -> bool:
-    for alarm in alarms:  # noqa: SIM110 (a generator would double the cost of each chunk's check)
-        if data.find(alarm) >= 0:
-            return True
-    return False
-
-
-def split_events(events: bytes) -> Iterator[bytes]:
-    return (match[0] for match in _EVENT.finditer(events))
-
-
-def event_json(event: bytes) -> Json:
-    return json_object(b"\n".join(line[5:] for line in event.splitlines() if line[:5] == b"data:"))
+@functools.cache
+def alarm(words: tuple[bytes, ...]) -> Callable[[bytes], object]:
+    """A quick test for any of `words`."""
+    return re.compile(b"|".join(map(re.escape, words))).search
 
 
 def json_object(data: bytes) -> Json:
@@ -127,9 +122,11 @@ def failure_in(peer: str, message: Json) -> LegError | None:
     return LegError(Cause.ABORTED, f"{peer} gave the request up") if is_aborted else None
 
 
-def hide_token_ids(events: bytes) -> bytes:
-    """Gives the bytes that vLLM would have sent, had the router not asked for token ids."""
-    return _TOKEN_IDS.sub(b'token_ids":null', events)
+def without_prompt_ids(events: bytes) -> bytes:
+    """A shortcut ahead of `hide_token_ids`, which is forty times slower over a long list."""
+    start = events.find(_PROMPT_IDS) + len(_PROMPT_IDS)
+    end = events.find(b"]", start) if start >= len(_PROMPT_IDS) else -1
+    return events[:start] + events[end:] if end > 0 else events
 
 
 def report_cached_tokens(data: bytes, num_cached: int) -> bytes:

@@ -13,8 +13,9 @@ from msgspec import UNSET
 from kvferry_router import apis
 from kvferry_router.apis import Json
 from kvferry_router.body import Body
+from kvferry_router.events import DONE, as_event
 from kvferry_router.replies import as_object
-from kvferry_router.transcript import Splice, Transcript, inexact, sse
+from kvferry_router.transcript import Splice, Transcript, inexact
 
 Detokenize = Callable[[list[int]], Awaitable[str | None]]
 
@@ -171,15 +172,14 @@ def _unsent_chunk(body: Body, transcript: Transcript, text: str) -> bytes:
     holder = {transcript.last_field: text}
     choice = {"index": 0, **({"delta": holder} if body.api is apis.CHAT else holder)}
     transcript.pieces[transcript.last_field].append(text)
-    return sse(
+    return as_event(
         transcript.envelope | {"choices": [choice | {"logprobs": None, "finish_reason": None}]}
     )
 
 
 def _ending(body: Body, transcript: Transcript) -> bytes:
-    done = b"data: [DONE]\n\n"
     if transcript.has_usage or not as_object(body.get("stream_options")).get("include_usage"):
-        return done
+        return DONE
     if transcript.prompt_ids is None or transcript.token_ids is None:
         raise inexact("its usage is unknown")
     num_in, num_out = len(transcript.prompt_ids), len(transcript.token_ids)
@@ -188,4 +188,4 @@ def _ending(body: Body, transcript: Transcript) -> bytes:
         "total_tokens": num_in + num_out,
         "completion_tokens": num_out,
     }
-    return sse(transcript.envelope | {"choices": [], "usage": usage}) + done
+    return as_event(transcript.envelope | {"choices": [], "usage": usage}) + DONE

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -30,6 +31,7 @@ _BACKLOG = 16384
 _CLIENT_KEEP_ALIVE_S = 75.0
 _LAST_WRITES_S = 1.0
 _READ_BUFFER_BYTES = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _is_free_of_client_bytes(record: logging.LogRecord) -> bool:
@@ -117,11 +119,19 @@ async def _serve(settings: Settings) -> None:
         _log.info("Stopping once %d requests have ended", gateway.admission.num_active)
 
 
+def _keep_freed_memory() -> None:
+    """glibc gives each large buffer back to the kernel, and the next request faults it in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
 def main(**overrides: object) -> int:
     """Runs the router until a signal. `overrides` outrank the `KVFERRY_*` variables."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _keep_freed_memory()
     try:
         settings = Settings(**overrides)  # type: ignore[arg-type]
     except ValidationError as error:

@@ -71,7 +71,7 @@ class RouterOptions(BaseModel):
     stall_timeout: Seconds = Field(120.0, description="Longest silence inside a stream.")
     reply_timeout: Seconds = Field(3600.0, description="Time for an answer that is not streamed.")
     shutdown_timeout: Seconds = Field(30.0, description="Time for requests to end on SIGTERM.")
-    engine_keep_alive: Seconds = Field(2.0, description="Idle life of an engine connection.")
+    engine_keep_alive: Seconds = Field(4.0, description="Idle life of an engine connection.")
     lease: Seconds | None = Field(None, description="Prefill's lease, if not the connector's own.")
 
     probe_interval: Seconds = Field(2.0, description="Time between health probes of an engine.")

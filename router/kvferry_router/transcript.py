@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
 from kvferry_router.apis import Json
 from kvferry_router.errors import Cause, GatewayError, LegError
-from kvferry_router.replies import as_object, choices_of, event_json, split_events
+from kvferry_router.events import as_event, event_json, split_events
+from kvferry_router.replies import as_object, choices_of
 
 # In the order in which a model writes them. Older builds say `reasoning_content`.
 _TEXT_FIELDS = ("reasoning", "reasoning_content", "content", "text")
@@ -17,10 +16,6 @@ _REASONING_FIELDS = _TEXT_FIELDS[:2]
 def inexact(why: str) -> GatewayError:
     message = f"The engine failed in mid-answer, and the answer cannot be continued exactly: {why}."
     return GatewayError(502, "stream_interrupted", message)
-
-
-def sse(message: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(message)
 
 
 def _ids(value: Any) -> list[int] | None:
@@ -138,7 +133,7 @@ class Splice:
         self._correct_usage(as_object(chunk.get("usage")))
         has_news = [self._trim(choice) for choice in choices_of(chunk)]
         self._transcript.absorb(chunk)
-        return sse(chunk) if any(has_news) or not has_news else b""
+        return as_event(chunk) if any(has_news) or not has_news else b""
 
     def _is_behind(self) -> bool:
         return any(self._matched[name] < len(text) for name, text in self._overlap.items())
