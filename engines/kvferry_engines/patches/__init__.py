@@ -2,28 +2,21 @@
 
 from collections.abc import Collection
 
+from kvferry_engines.patches import moriio, mtp, rocm
 from kvferry_engines.patches.patch import Patch
 
 __all__ = ["PATCHES", "Patch", "select"]
 
-_DSA = ("glm-dsa", "deepseek-v32")
-_OLD = ("vllm-0.23.0", "vllm-0.24.0", "vllm-0.25.1", "vllm-0.26.0")
-_MORIIO = ("moriio", "moriio-read")
+# A patch stands after those that it needs.
 PATCHES: dict[str, Patch] = {
     patch.id: patch
     for patch in (
-        Patch("moriio-layer-offsets", "Offsets per cache", _DSA, _OLD[:1], (), _MORIIO),
-        Patch("moriio-indexer-cache", "Write the indexer cache", _DSA, _OLD[:1], (), _MORIIO[:1]),
-        Patch("moriio-abort-guard", "Survive an early abort", _DSA, _OLD, (), _MORIIO),
-        Patch("rocm-sparse-metadata", "Key metadata by lengths", _DSA, _OLD[:3], ("rocm",)),
-        Patch("rocm-invalid-token", "Invalid entries become -1", _DSA, (), ("rocm",)),
-        Patch(
-            "mtp-topk-scores",
-            "Give the draft a score buffer",
-            _DSA,
-            ("b12x-df8ad3b",),
-            traits=("dcp", "speculative"),
-        ),
+        moriio.LAYER_OFFSETS,
+        moriio.INDEXER_CACHE,
+        moriio.ABORT_GUARD,
+        rocm.SPARSE_METADATA,
+        rocm.INVALID_TOKEN,
+        mtp.TOPK_SCORES,
     )
 }
 
