@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvferry.cli import demo, files, operate, route, up
+from kvferry.cli import demo, files, operate, patch, route, up
 from kvferry.findings import InvalidInput
 from kvferry_deploy.status import DeployError
 
@@ -21,6 +21,7 @@ for command in (
     operate.status,
     operate.logs,
     operate.down,
+    patch.patch,
     route.route,
 ):
     app.command()(command)
