@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 
+Severity = Literal["error", "warning"]
+
+
 @dataclass(frozen=True, order=True)
 class Location:
     file: str
@@ -20,7 +23,7 @@ class Finding:
     at: Location
     cause: str
     fix: str
-    severity: Literal["error", "warning"] = "error"
+    severity: Severity = "error"
     rule: str = ""
 
     def __str__(self) -> str:

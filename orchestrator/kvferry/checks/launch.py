@@ -51,7 +51,7 @@ def shares_fit(setup: Setup, plan: Plan) -> Iterator[Finding]:
     flag = "gpu-memory-utilization"
     for pool in setup.pools.values():
         for process in (p for g in plan.groups if g.role == pool.role for p in g.processes):
-            words = [word[0] for word in process.argv if word]
+            words = [word[0] for word in process.argv]
             share = float(str(words[words.index(f"--{flag}") + 1])) if f"--{flag}" in words else 0
             for device in process.devices:
                 asked[process.host, device] += share

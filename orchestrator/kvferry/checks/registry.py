@@ -34,6 +34,7 @@ RULES = [
     Rule("catalog", Stage.READING, "The hardware, build and connector exist and go together."),
     Rule("model", Stage.READING, "The model is a catalog name, a hub id or a model's folder."),
     Rule("flag", Stage.READING, "A flag is set once at each level, and can be read."),
+    Rule("R21", Stage.READING, "No value is a placeholder, or a variable that is not expanded."),
 ]
 
 

@@ -25,10 +25,17 @@ class Budget:
     token_bytes: float | None
     max_tokens: int | None  # The longest request. None if vLLM is to choose.
 
+    @property
+    def holds_weights(self) -> bool:
+        held = (self.weight_bytes or 0) + (self.fixed_cache_bytes or 0)
+        return held + LEAST_OVERHEAD_BYTES <= self.usable_bytes
+
     def cache_bytes(self, overhead_bytes: int = TYPICAL_OVERHEAD_BYTES) -> float | None:
         if self.fixed_cache_bytes or self.weight_bytes is None:
             return self.fixed_cache_bytes
-        return self.usable_bytes - self.weight_bytes - self.logits_bytes - overhead_bytes
+        # The scores are the largest activation, so they take the place of the others.
+        overhead_bytes = max(overhead_bytes, self.logits_bytes + LEAST_OVERHEAD_BYTES)
+        return self.usable_bytes - self.weight_bytes - overhead_bytes
 
     def pool_tokens(self, overhead_bytes: int = TYPICAL_OVERHEAD_BYTES) -> int | None:
         """In one DP rank's cache."""

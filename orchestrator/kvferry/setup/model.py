@@ -13,6 +13,7 @@ from kvferry.catalog.entries import Model
 from kvferry.files.site import Site
 from kvferry.findings import Finding, InvalidInput, Location, closest, shown
 from kvferry.setup.types import ServedModel
+from kvferry_engines import witness
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[\w.-]{1,96}", re.ASCII)
 
@@ -23,8 +24,8 @@ def resolve_model(
     model = _locate(name, models, site, at, needs_weights)
     if model.entry:
         return replace(model, family=model.entry.family, weights_gb=model.entry.weights_gb)
-    kin = (e for e in models.values() if e.config.get("model_type") == model.config.get("model_type"))
-    family = next((entry.family for entry in kin if model.config), "")
+    families = {e.config["model_type"]: e.family for e in models.values() if "model_type" in e.config}
+    family = families.get(str(model.config.get("model_type")), "")
     return replace(model, family=family, weights_gb=_weights_gb(Path(model.path)))
 
 
@@ -44,6 +45,8 @@ def _locate(
         return _in_folder(name, folder.resolve() if is_here else folder.absolute(), entry, is_here, at)
     entry = catalog.find(models, name)
     hub_id = entry.name if entry else name
+    if own := witness.folder(hub_id):
+        return _in_folder(name, own, entry, True, at)
     if site and site.models and needs_weights and re.fullmatch(r"[\w./-]{1,200}", hub_id):
         root = Path(site.models)
         places = [root / hub_id.rpartition("/")[2], root / hub_id]

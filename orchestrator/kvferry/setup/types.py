@@ -25,6 +25,10 @@ class ServedModel:
     family: str = ""
     weights_gb: float | None = None
 
+    @property
+    def slug(self) -> str:
+        return re.sub(r"[^a-z0-9]+", "-", Path(self.name).name.lower()).strip("-") or "model"
+
     def count(self, key: str) -> int:
         """A size from the configuration, or 0."""
         value = self.config.get(key)
@@ -181,8 +185,7 @@ class Setup:
         """One that has to be built is named after its model, unless the topology names it."""
         if self.image is None or self.image.name:
             return self.image and self.image.name
-        model = re.sub(r"[^a-z0-9]+", "-", Path(self.model.name).name.lower()).strip("-")
-        return f"kvferry-{model}:{self.build.name}-{self.hardware.arch or self.hardware.name}"
+        return f"kvferry-{self.model.slug}:{self.build.name}-{self.hardware.arch or 'any'}"
 
     @property
     def is_accelerated(self) -> bool:
@@ -199,6 +202,19 @@ class Setup:
 
     def at(self, *path: str) -> Location:
         return self.document.at(*path)
+
+    @property
+    def pairs(self) -> list[tuple[Pool, Pool]]:
+        """Prefill and decode, or nothing for an aggregated topology."""
+        return [(self.pools["prefill"], self.pools["decode"])] if self.connector else []
+
+    def at_either(self, *names: str) -> Location:
+        """The line that sets the first of these flags, in either pool."""
+        pools = list(self.pools.values())
+        for name in names:
+            if lines := list(filter(None, (pool.flags.set_by_user(name) for pool in pools))):
+                return max(lines)
+        return pools[-1].location
 
     def site_at(self, *path: str) -> Location:
         return self.site_document.at(*path) if self.site_document else self.at("hardware")

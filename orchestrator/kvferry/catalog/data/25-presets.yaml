@@ -38,6 +38,7 @@ presets:
       NCCL_NVLS_ENABLE: 1
       TORCH_SYMMMEM: NVSHMEM
       VLLM_USE_NCCL_SYMM_MEM: 1
+      TILELANG_CLEANUP_TEMP_FILES: 1
   - when: {hardware: gb200, connector: [kvferry, nixl, nixl-push]}
     env:  # Caches cross the rack's NVLink.
       UCX_TLS: cuda_copy,cuda_ipc,tcp

@@ -1,0 +1,17 @@
+# GLM-5.2 on 4 nodes of MI355X, with MoRIIO and MoRI-EP, on AMD's pinned sources. Build the image
+# with `kvferry render --to image`. kvferry has not run it on this hardware.
+model: zai-org/GLM-5.2-FP8
+hardware: mi355x
+build: mad-094820b5d
+connector: moriio
+engine:
+  trust-remote-code: true
+  enable-prefix-caching: false
+  gpu-memory-utilization: 0.80
+  api-server-count: 8
+  max-model-len: 270336
+prefill:
+  dp: 16
+  ep: true
+  engine: {gpu-memory-utilization: 0.72}
+decode: {dp: 16, ep: true}
