@@ -1,0 +1,210 @@
+"""The pieces in which a decode rank fetches a range of tokens. Pure and vectorised."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry_connectors.layout import Bundle, Layout, Sharding, Table
+from kvferry_connectors.pairing import Extent, Link, Mismatch, Route
+from kvferry_connectors.seal import SEAL_AREA_BYTES, SUM_BYTES, Seal, Span, spans
+
+Rows = NDArray[np.int32]
+Runs = NDArray[np.int64]  # One (source offset, target offset, bytes) a line.
+
+
+@dataclass(frozen=True)
+class Limits:
+    staged_piece_bytes: int
+    direct_piece_bytes: int = 1 << 30
+    # A descriptor costs about 3 us, and a network rail moves 150 kB in that time. Asking prefill
+    # to gather costs about as much as 256 descriptors.
+    min_run_bytes: int = 256 << 10
+    free_descriptors: int = 256
+
+
+@dataclass(frozen=True)
+class Want:
+    """The tokens that decode lacks, and its blocks for them."""
+
+    start_token: int
+    end_token: int
+    tables: list[Table]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of one bundle. A slot is a row's number in the whole pool of blocks."""
+
+    link: Link
+    slots: Rows
+    source_rows: Rows  # Ascending.
+    source_table: Table
+    span: Span
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self.slots) * self.link.source.row_bytes
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.link.source.packed_bytes(len(self.slots))
+
+    @property
+    def source_slots(self) -> Rows:
+        return slots_of(self.link.source, self.source_table, self.source_rows)
+
+    @property
+    def seal_offset(self) -> int:
+        return self.span.offset + (int(self.source_rows[0]) - self.span.rows.start) * SUM_BYTES
+
+    @property
+    def num_seal_sums(self) -> int:
+        """One run of the seal is read, with any sums between those of our rows."""
+        return int(self.source_rows[-1] - self.source_rows[0]) + 1
+
+    def __getitem__(self, cut: slice) -> "Part":
+        return Part(self.link, self.slots[cut], self.source_rows[cut], self.source_table, self.span)
+
+
+@dataclass
+class Piece:
+    """One read from one prefill rank."""
+
+    rank: int
+    parts: list[Part]
+    runs: Runs | None  # From cache straight to cache, or None to have prefill gather the rows.
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(part.packed_bytes for part in self.parts)
+
+
+def row_numbers(rows: range) -> Rows:
+    return np.arange(rows.start, rows.stop, dtype=np.int32)
+
+
+def slots_of(bundle: Bundle, table: Table, rows: Rows) -> Rows:
+    blocks = np.array(table.ids, dtype=np.int32)[:, None]
+    slots = blocks * bundle.block_rows + np.arange(bundle.block_rows, dtype=np.int32)
+    return slots.ravel().take(rows - table.first * bundle.block_rows)
+
+
+def plan(
+    sources: Sequence[Layout], routes: Sequence[Route], seal: Seal, want: Want, limits: Limits
+) -> list[Piece]:
+    sealed = {rank: _checked_spans(sources[rank], seal) for rank in {r.rank for r in routes}}
+    pieces: list[Piece] = []
+    for route in routes:
+        found = (_part(link, sealed[route.rank], seal, want) for link in route.links)
+        if parts := [part for part in found if part is not None]:
+            for piece in _direct(route, parts, limits) or _staged(route, parts, limits):
+                _append(pieces, piece, limits)
+    return pieces
+
+
+def _checked_spans(layout: Layout, seal: Seal) -> list[Span]:
+    """A seal has crossed HTTP. No read may leave the memory that prefill has registered."""
+    if len(seal.tables) == len(layout.groups):
+        found = spans(layout, seal)
+        tables = (seal.tables[bundle.group_index] for bundle in layout.bundles)
+        if found[-1].end <= SEAL_AREA_BYTES and all(
+            max(table.ids, default=0) < layout.num_blocks
+            and span.rows.stop <= (table.first + len(table.ids)) * bundle.block_rows
+            for bundle, table, span in zip(layout.bundles, tables, found, strict=True)
+        ):
+            return found
+    raise Mismatch("the blocks in kv_transfer_params do not fit prefill's cache")
+
+
+def _given_rows(rows: Rows, target: Sharding, source: Sharding) -> tuple[Rows, Rows]:
+    """Those of the target rank's rows that the source rank holds, and their numbers there."""
+    positions = rows
+    if target.size > 1:
+        before = rows // target.interleave * (target.size - 1) + target.rank
+        positions = rows + before * target.interleave
+    if source.size == 1:
+        return rows, positions
+    turns = positions // source.interleave
+    rounds = turns // source.size
+    theirs = turns - rounds * source.size == source.rank
+    return rows[theirs], (positions - (turns - rounds) * source.interleave)[theirs]
+
+
+def _part(link: Link, sealed: list[Span], seal: Seal, want: Want) -> Part | None:
+    source, target = link.source, link.target
+    table, span = want.tables[target.group_index], sealed[link.source_index]
+    wanted = row_numbers(target.held_rows(table, want.start_token, want.end_token))
+    rows, source_rows = _given_rows(wanted, target.group.sharding, source.group.sharding)
+    if not len(rows):
+        return None
+    moved_on = target.group.keeps == "ring" and want.end_token != seal.num_tokens
+    if moved_on or int(source_rows[0]) not in span.rows or int(source_rows[-1]) not in span.rows:
+        raise Mismatch(
+            f"prefill does not hold the rows of {target.caches[0].name} that decode needs at token "
+            f"{want.end_token}; give both the same speculative-config"
+        )
+    slots = slots_of(target, table, rows)
+    return Part(link, slots, source_rows, seal.tables[source.group_index], span)
+
+
+def _direct(route: Route, parts: list[Part], limits: Limits) -> list[Piece]:
+    """Whole blocks, read one-sidedly, or nothing if that cannot be done or would be slow."""
+    finest = max(parts, key=lambda part: part.link.source.block_rows)
+    block_rows = finest.link.source.block_rows
+    if not route.extents or finest.slots[0] % block_rows:
+        return []
+    blocks = finest.slots[::block_rows] // block_rows
+    source_blocks = finest[::block_rows].source_slots // block_rows
+    block_bytes = sum(extent.num_bytes for extent in route.extents)
+    # Narrow rows must not make a piece's checksums outgrow its room in staging.
+    sum_bytes = SUM_BYTES * block_rows * len(parts) * (1 + finest.link.target.group.sharding.size)
+    step = min(limits.direct_piece_bytes // block_bytes, limits.staged_piece_bytes // sum_bytes)
+    step, pieces, num_runs = max(step, 1), [], 0
+    for first in range(0, len(blocks), step):
+        cut = slice(first, first + step)
+        runs = _runs(route.extents, source_blocks[cut], blocks[cut])
+        sizes = (part.link.source.block_rows for part in parts)
+        cuts = (part[first * n : cut.stop * n] for part, n in zip(parts, sizes, strict=True))
+        pieces.append(Piece(route.rank, [part for part in cuts if len(part.slots)], runs))
+        num_runs += len(runs)
+    affordable = limits.free_descriptors + len(blocks) * block_bytes // limits.min_run_bytes
+    return pieces if num_runs <= affordable else []
+
+
+def _runs(extents: list[Extent], source_blocks: Rows, blocks: Rows) -> Runs:
+    source_offset, offset, size, source_stride, stride = np.array(extents).T[:, :, None]
+    counts = np.ones(len(blocks), dtype=np.int64)
+    if all(extent.num_bytes == extent.source_stride == extent.stride for extent in extents):
+        apart = (source_blocks[1:] - source_blocks[:-1] != 1) | (blocks[1:] - blocks[:-1] != 1)
+        edges = np.flatnonzero(np.concatenate([[True], apart, [True]]))
+        source_blocks, blocks = source_blocks[edges[:-1]], blocks[edges[:-1]]
+        counts = edges[1:] - edges[:-1]
+    runs = np.empty((len(extents), len(blocks), 3), dtype=np.int64)
+    runs[..., 0] = source_offset + source_stride * source_blocks
+    runs[..., 1] = offset + stride * blocks
+    runs[..., 2] = size * counts
+    return runs.reshape(-1, 3)
+
+
+def _staged(route: Route, parts: list[Part], limits: Limits) -> Iterator[Piece]:
+    for part in parts:
+        step = max(limits.staged_piece_bytes // part.link.source.packed_bytes(4), 1) * 4
+        for first in range(0, len(part.slots), step):
+            yield Piece(route.rank, [part[first : first + step]], None)
+
+
+def _append(pieces: list[Piece], new: Piece, limits: Limits) -> None:
+    """Small pieces for one rank travel as one."""
+    for old in pieces[-2:]:
+        if (
+            old.rank == new.rank
+            and (old.runs is None) == (new.runs is None)
+            and old.packed_bytes + new.packed_bytes <= limits.staged_piece_bytes
+        ):
+            old.parts += new.parts
+            if old.runs is not None and new.runs is not None:
+                old.runs = np.concatenate([old.runs, new.runs])
+            return
+    pieces.append(new)
