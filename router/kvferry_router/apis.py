@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from kvferry_router.errors import GatewayError, Reply
+from kvferry_router.errors import JSON_TYPE, GatewayError, Reply
 
 Json = dict[str, Any]
-_RETRY_AFTER_S = "1"
+_RETRY_AFTER_S = b"1"
 _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -57,11 +57,11 @@ class Api:
     has_token_ids: bool = False
 
     def error_reply(self, error: GatewayError) -> Reply:
-        headers = [("Content-Type", "application/json")]
+        headers = [JSON_TYPE]
         if error.status in (429, 503):
-            headers.append(("Retry-After", _RETRY_AFTER_S))
+            headers.append((b"retry-after", _RETRY_AFTER_S))
         if error.status == 401:
-            headers.append(("WWW-Authenticate", "Bearer"))
+            headers.append((b"www-authenticate", b"Bearer"))
         return Reply(error.status, headers, msgspec.json.encode(self.error_body(error)))
 
     def error_event(self, error: GatewayError) -> bytes:

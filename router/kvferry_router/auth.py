@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from kvferry_router.errors import GatewayError, StartupError
@@ -18,13 +18,13 @@ class Keys:
     """A set of secrets. With none, everyone is let in."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = frozenset(_digest(key) for key in keys)
+        self._digests = frozenset(_digest(os.fsencode(key)) for key in keys)
 
-    def check(self, authorization: str | None, api_key: str | None = None) -> None:
+    def check(self, headers: Mapping[bytes, bytes]) -> None:
         if not self._digests:
             return
-        scheme, _, token = (authorization or "").partition(" ")
-        offered = [token if scheme.lower() == "bearer" else None, api_key]
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [token if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key")]
         # Comparing digests takes no longer for a nearly right key.
         if not any(key and _digest(key) in self._digests for key in offered):
             problem = "The key is wrong" if any(offered) else "No key was sent"
@@ -48,8 +48,8 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.strip().encode(errors="replace")).digest()
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key.strip()).digest()
 
 
 def _generated_key(port: int) -> str:

@@ -34,11 +34,11 @@ class Call:
     __slots__ = ("body", "header_lines", "request_id")
 
     def __init__(self, body: Body, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        """The names in `headers` are in lower case."""
         self.body = body
         self.header_lines = b""
         request_id = None
         for name, value in headers:
-            name = name.lower()
             if name == b"x-request-id":
                 request_id = value.decode("latin-1")
             elif name not in _NOT_FORWARDED:

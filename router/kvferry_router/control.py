@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Request, Response
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from kvferry_router.auth import Keys
@@ -12,7 +12,6 @@ from kvferry_router.errors import GatewayError
 from kvferry_router.record import NAME_PATTERN, EngineRecord
 
 Name = Annotated[str, Path(pattern=NAME_PATTERN)]
-Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
 class EngineView(EngineRecord):
@@ -51,11 +50,11 @@ def _view(engine: Engine) -> EngineView:
 def control_app(fleet: Fleet, token: str) -> FastAPI:
     keys = Keys([token])
 
-    async def authorize(credentials: Credentials) -> None:
+    async def authorize(request: Request) -> None:
         if not token:
             raise HTTPException(403, "The control API is off; set KVFERRY_CONTROL_TOKEN.")
         try:
-            keys.check(f"Bearer {credentials.credentials}" if credentials else None)
+            keys.check(dict(request.headers.raw))
         except GatewayError as error:
             raise HTTPException(401, str(error), {"WWW-Authenticate": "Bearer"}) from None
 
@@ -66,7 +65,8 @@ def control_app(fleet: Fleet, token: str) -> FastAPI:
         docs_url="/control/docs",
         redoc_url=None,
     )
-    app.include_router(_routes(fleet), prefix="/control", dependencies=[Depends(authorize)])
+    guards = [Depends(HTTPBearer(auto_error=False)), Depends(authorize)]
+    app.include_router(_routes(fleet), prefix="/control", dependencies=guards)
     return app
 
 

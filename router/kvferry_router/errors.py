@@ -3,7 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-Headers = list[tuple[str, str]]
+Headers = list[tuple[bytes, bytes]]
+JSON_TYPE = (b"content-type", b"application/json")
 
 
 class Reply(NamedTuple):

@@ -14,7 +14,7 @@ from kvferry_router.errors import Cause, Headers, LegError, Reply
 
 _HIGH_WATER_BYTES = 1 << 18
 _NOT_RETURNED = frozenset(
-    (b"connection", b"keep-alive", b"transfer-encoding", b"content-length", b"date", b"server")
+    b"connection keep-alive transfer-encoding content-length date server x-request-id".split()
 )
 
 
@@ -194,7 +194,7 @@ class Connection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name not in _NOT_RETURNED and self.exchange:
-            self.exchange.headers.append((name.decode("latin-1"), value.decode("latin-1")))
+            self.exchange.headers.append((name, value))
             if name == b"content-type" and value.startswith(b"text/event-stream"):
                 self.exchange.is_stream = self._parser.get_status_code() == 200
         elif name in (b"content-length", b"transfer-encoding"):

@@ -157,14 +157,17 @@ class Journey:
         return Reply(reply.status, self._headers(route, reply.headers), reply.body)
 
     def _headers(self, route: Route, engines: Headers) -> Headers:
-        headers = [header for header in engines if header[0] != "x-request-id"]
-        headers += (
-            ("x-request-id", self._call.request_id),
-            ("x-kvferry-decode", route.decode.engine.name),
-        )
+        headers = [
+            *engines,
+            self._id_header(),
+            (b"x-kvferry-decode", route.decode.engine.name.encode()),
+        ]
         if route.prefill:
-            headers.append(("x-kvferry-prefill", route.prefill.engine.name))
+            headers.append((b"x-kvferry-prefill", route.prefill.engine.name.encode()))
         return headers
+
+    def _id_header(self) -> tuple[bytes, bytes]:
+        return b"x-request-id", self._call.request_id.encode()
 
     def _judge(self, attempt: Attempt, error: LegError) -> None:
         """Lays the blame for a failed attempt, and raises if it was the last."""
@@ -221,7 +224,7 @@ class Journey:
         api = self._call.body.api
         if isinstance(error, LegError):
             if error.reply and not self._stream.is_open:
-                return error.reply
+                return error.reply._replace(headers=[*error.reply.headers, self._id_header()])
             error = GatewayError(
                 POLICIES[error.cause].status, error.cause, f"The request failed: {error}."
             )
@@ -229,7 +232,7 @@ class Journey:
             self._services.metrics.broken_streams["failed"] += 1
             await self._stream.write(api.error_event(error))
         reply = api.error_reply(error)
-        reply.headers.append(("x-request-id", self._call.request_id))
+        reply.headers.append(self._id_header())
         return reply
 
     def _enter(self, phase: Phase, is_timed: bool = True) -> None:

@@ -5,19 +5,15 @@ import contextlib
 import ctypes
 import gc
 import logging
-import os
 import resource
 import signal
-import socket
-import ssl
 import sys
 from collections.abc import AsyncIterator
 
 import uvloop
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from pydantic import ValidationError
 
+from kvferry_router import listener
 from kvferry_router.auth import client_keys
 from kvferry_router.errors import StartupError
 from kvferry_router.gateway import Gateway
@@ -26,38 +22,16 @@ from kvferry_router.settings import Settings
 from kvferry_router.state import persist
 
 _log = logging.getLogger(__name__)
-_BACKLOG = 16384
-# Longer than the idle limit of the usual load balancers, which must be the side that closes.
-_CLIENT_KEEP_ALIVE_S = 75.0
-_LAST_WRITES_S = 1.0
-_READ_BUFFER_BYTES = 1 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def _is_free_of_client_bytes(record: logging.LogRecord) -> bool:
-    """aiohttp quotes a malformed request in its log, and that may hold a key or a prompt."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Gateway]:
-    tls, keys, gateway = _tls_context(settings), client_keys(settings), Gateway(settings)
+    keys, gateway = client_keys(settings), Gateway(settings)
     if settings.state_file:
         persist(gateway.fleet, settings.state_file)
-    logging.getLogger("aiohttp.server").addFilter(_is_free_of_client_bytes)
-    server = web.Server(
-        Routes(gateway, keys).handle,
-        handler_cancellation=True,
-        access_log=None,
-        keepalive_timeout=_CLIENT_KEEP_ALIVE_S,
-        read_bufsize=_READ_BUFFER_BYTES,
-    )
-    runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_S)
     async with contextlib.AsyncExitStack() as stack:
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, _listener(settings), ssl_context=tls, backlog=_BACKLOG).start()
+        await stack.enter_async_context(listener.serving(Routes(gateway, keys), settings))
         if settings.discovery_port:
             from kvferry_router.discovery import listening
 
@@ -67,36 +41,6 @@ async def running(settings: Settings) -> AsyncIterator[Gateway]:
         gateway.start()
         stack.push_async_callback(gateway.stop)
         yield gateway
-
-
-def _listener(settings: Settings) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        listener = socket.create_server(
-            (settings.host, settings.port), family=family, backlog=_BACKLOG
-        )
-    except OSError as error:
-        problem = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
-        raise StartupError(f"cannot listen on {settings.host}:{settings.port}: {problem}") from None
-    # Connections inherit this: the kernel drops a client that has stopped reading.
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(settings.client_timeout * 1000)
-    )
-    return listener
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if settings.tls_cert is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except OSError as error:
-        files = " and ".join(str(path) for path in (settings.tls_cert, settings.tls_key) if path)
-        raise StartupError(
-            f"cannot load a PEM certificate and its key from {files}: {error.strerror}"
-        ) from None
-    return context
 
 
 async def _serve(settings: Settings) -> None:
