@@ -7,7 +7,6 @@ from pathlib import Path
 
 BYTES_PER_LINE = 400  # A first guess, which doubles until it is enough.
 MAX_TAIL_BYTES = 64 << 20
-POLL_S = 0.2
 
 
 def tail(path: Path, num_lines: int, end: int | None = None) -> list[str]:
@@ -24,7 +23,7 @@ def tail(path: Path, num_lines: int, end: int | None = None) -> list[str]:
 
 
 def follow(
-    paths: Mapping[str, Path], num_lines: int, go_on: Callable[[], bool]
+    paths: Mapping[str, Path], num_lines: int, go_on: Callable[[], bool], poll_s: float
 ) -> Iterator[tuple[str, str]]:
     """Each log's last lines and then its new ones, by name, for as long as `go_on` holds."""
     offsets = {name: path.stat().st_size for name, path in paths.items()}
@@ -32,7 +31,7 @@ def follow(
         yield from ((name, line) for line in tail(path, num_lines, offsets[name]))
     is_open = go_on()
     while is_open:
-        time.sleep(POLL_S)
+        time.sleep(poll_s)
         is_open = go_on()
         for name, path in paths.items():
             with path.open("rb") as file:

@@ -15,6 +15,7 @@ class Fact(StrEnum):
     NODE_ADDRESSES = "node_addresses"  # Of all its nodes, in order, separated by commas.
     ROUTER_ADDRESS = "router_address"
     NODE_INDEX = "node_index"  # Within the replica.
+    REPLICA = "replica"  # Its name, which on Kubernetes is the scheduler's choice.
     INCARNATION = "incarnation"  # New at each start of a replica.
     PYTHON = "python"  # The interpreter that runs the launcher.
     DEVICES = "devices"  # The process's devices, as the host numbers them.
@@ -48,8 +49,8 @@ def resolve(text: Iterable[str | Ref], facts: Facts) -> str:
     return "".join(part if isinstance(part, str) else fill(part) for part in text)
 
 
-def url(address: Fact, port: int, path: str = "") -> Text:
-    return ("http://", Ref(address, in_url=True), f":{port}{path}")
+def url(address: Fact, port: int, path: str = "", scheme: str = "http") -> Text:
+    return (f"{scheme}://", Ref(address, in_url=True), f":{port}{path}")
 
 
 def json_text(value: object) -> Text:

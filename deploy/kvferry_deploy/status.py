@@ -1,7 +1,10 @@
 """What a target reports about a deployment."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+
+SUPERVISOR = "supervisor"  # The name of its log.
 
 
 class DeployError(Exception):
@@ -12,6 +15,7 @@ class State(StrEnum):
     STARTING = "starting"
     READY = "ready"
     DEGRADED = "degraded"  # It was ready, and some part no longer is.
+    UPDATING = "updating"  # It is moving to a new plan.
     FAILED = "failed"
     DOWN = "down"
 
@@ -21,9 +25,11 @@ class ProcessStatus:
     name: str
     role: str
     state: State
-    detail: str
-    pid: int | None
-    log: str
+    detail: str = ""
+    pid: int | None = None
+    log: str | None = None  # On targets that keep logs in files.
+    host: str | None = None
+    restarts: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,18 @@ class Status:
     url: str | None = None
     api_key_file: str | None = None
     processes: tuple[ProcessStatus, ...] = ()
+    is_queued: bool = False  # The scheduler has not given it any nodes yet.
 
     @property
     def failed(self) -> list[ProcessStatus]:
         return [process for process in self.processes if process.state is State.FAILED]
+
+
+def overall(processes: Iterable[ProcessStatus], was_ready: bool) -> State:
+    """The state of a running deployment."""
+    states = {process.state for process in processes}
+    if states == {State.READY}:
+        return State.READY
+    if was_ready:
+        return State.DEGRADED
+    return State.FAILED if State.FAILED in states else State.STARTING

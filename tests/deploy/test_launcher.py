@@ -7,29 +7,34 @@ from pathlib import Path
 import psutil
 
 import kvferry_deploy
-from kvferry_deploy import launcher
-from kvferry_deploy.plan import Process
+from kvferry_deploy import codec, launcher
+from kvferry_deploy.plan import Launch, Process
 from kvferry_deploy.refs import Fact, Ref
 from tests.support.cli import wait_for
 
 ADDRESSES = dict.fromkeys((Fact.OWN_ADDRESS, Fact.LEADER_ADDRESS, Fact.ROUTER_ADDRESS), "127.0.0.1")
+FACTS = ADDRESSES | {Fact.REPLICA: "r"}
 AWKWARD = "a b 'c' \"d\" $(e) ${F} <own_address>\n語"
 
 
 def launch(tmp_path, script, *args, env=None, inherited=None, **fields):
     argv = ((Ref(Fact.PYTHON),), ("-c",), (script,), *args)
     spec = tmp_path / "spec.json"
-    spec.write_text(launcher.spec_json(Process("p", "h", argv, env or {}, {}, **fields)))
+    spec.write_text(codec.dumps(Launch(Process("p", "h", argv, env or {}, {}, **fields))))
     # -S leaves out site-packages: the launcher must need only the standard library.
     package_root = {"PYTHONPATH": str(Path(kvferry_deploy.__file__).parent.parent)}
     return subprocess.Popen(
-        [sys.executable, "-S", *launcher.command(spec, ADDRESSES, lifeline=True)],
+        [sys.executable, "-S", "-m", *launcher.arguments(spec, FACTS, lifeline=True)],
         env=os.environ | package_root | (inherited or {}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def own_line(process):
+    return next(line for line in process.stdout if not line.startswith("kvferry: "))
 
 
 def test_the_process_gets_its_words_and_variables_unchanged_and_no_secret(tmp_path):
@@ -39,7 +44,7 @@ def test_the_process_gets_its_words_and_variables_unchanged_and_no_secret(tmp_pa
     fields = {"devices": (1, 2), "device_variable": "GPUS"}
     args = [(AWKWARD,), (Ref(Fact.OWN_ADDRESS),)]
     with launch(tmp_path, script, *args, env=env, inherited=inherited, **fields) as process:
-        argv, environ = json.loads(process.stdout.readline())
+        argv, environ = json.loads(own_line(process))
     assert argv == [AWKWARD, "127.0.0.1"]
     assert (environ["KEPT"], environ["GPUS"]) == (AWKWARD, "5,GPU-ab")
     assert not {"GONE", "KVFERRY_CONTROL_TOKEN"} & environ.keys()
@@ -73,7 +78,7 @@ def is_gone(process):
 def test_children_end_with_the_process_and_the_process_with_its_owner(tmp_path):
     killed, orphaned = (launch(folder, SPAWNER) for folder in (tmp_path, tmp_path.parent))
     with killed, orphaned:
-        pids = [int(p.stdout.readline()) for p in (killed, orphaned) for _ in range(2)]
+        pids = [int(own_line(p)) for p in (killed, orphaned) for _ in range(2)]
         processes = [psutil.Process(pid) for pid in (*pids, orphaned.pid)]
         killed.kill()
         orphaned.stdin.close()

@@ -2,25 +2,24 @@
 
 import contextlib
 import errno
-import socket
 
 import psutil
 
-from kvferry_deploy.plan import Plan
+from kvferry_deploy import network
+from kvferry_deploy.plan import Plan, Process
 from kvferry_deploy.status import DeployError
 
 
-def require_free_ports(plan: Plan) -> None:
+def require_free_ports(plan: Plan, processes: list[Process]) -> None:
     problems = []
-    for process in plan.processes:
+    for process in processes:
         is_router = process is plan.router
         address = plan.gateway.listen_address if is_router else plan.addresses[process.host]
         fix = "pass --port" if is_router else "set `base_port` in a site file"
         for use, port in process.ports.items():
             where = f"port {port} ({process.name}, {use})"
             try:
-                family = socket.AF_INET6 if ":" in address else socket.AF_INET
-                socket.create_server((address, port), family=family).close()
+                network.listen(address, port).close()
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
                     problems.append(f"{where} is in use{_holder(port)}. Free it, or {fix}.")

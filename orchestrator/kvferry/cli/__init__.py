@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvferry.cli import demo, files, operate, patch, route, up
+from kvferry.cli import demo, files, operate, patch, render, route, up
 from kvferry.findings import InvalidInput
 from kvferry_deploy.status import DeployError
 
@@ -17,7 +17,9 @@ for command in (
     files.check,
     files.plan,
     files.schema,
+    render.render,
     up.up,
+    up.scale,
     operate.status,
     operate.logs,
     operate.down,

@@ -1,6 +1,7 @@
 """Arguments and steps that several commands share."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -12,6 +13,7 @@ from kvferry.findings import Finding, InvalidInput, closest
 
 if TYPE_CHECKING:
     from kvferry.checks import Outcome
+    from kvferry.files.document import Document
     from kvferry.setup.types import Setup
     from kvferry_deploy.plan import Plan
 
@@ -43,21 +45,34 @@ def topology_path(file: str) -> Path:
 
 
 def run_checks(
-    file: str, site_file: Path | None, target: str | None = None, port: int | None = None
+    file: str,
+    site_file: Path | None,
+    target: str | None = None,
+    port: int | None = None,
+    running: "Plan | None" = None,
+) -> "Outcome":
+    from kvferry.files import document
+
+    path = topology_path(file)
+    return check_document(
+        lambda: document.read(path), site_file, target, port=port, running=running
+    )
+
+
+def check_document(
+    read: "Callable[[], Document]", site_file: Path | None, target: str | None, **options: Any
 ) -> "Outcome":
     """`target` is the one to assume when there is no site file."""
     from kvferry import checks
-    from kvferry.files import document
     from kvferry.files.site import Site
     from kvferry.setup.loading import read_site
 
-    path = topology_path(file)
     if site_file is not None and (site_file.is_dir() or not site_file.exists()):
         wrong_call(f"the site file {site_file} does not exist.")
     try:
         assumed = Site.model_validate({"target": target}) if target else None
         site, site_source = read_site(site_file) if site_file else (assumed, None)
-        return checks.check(document.read(path), site, site_source, port)
+        return checks.check(read(), site, site_source, **options)
     except InvalidInput as invalid:
         return checks.Outcome(invalid.findings)
 

@@ -32,7 +32,7 @@ def demo(
     from kvferry.files import document
     from kvferry.files.site import Site
     from kvferry.planning.report import describe
-    from kvferry_deploy.local.deployment import LocalDeployment
+    from kvferry_deploy.deployment import of_plan
 
     began = time.monotonic()
     source = document.read(shipped.topologies()["demo"])
@@ -45,7 +45,7 @@ def demo(
     require_engine(setup)
     state = Path(tempfile.mkdtemp(prefix="kvferry-demo-"))
     typer.echo(f"Starting {setup.model.name} on two vLLM engines, on the CPU.", err=True)
-    with launched(LocalDeployment(plan.name, state), setup, plan) as status:
+    with launched(of_plan(plan, state), setup) as status:
         assert status.url is not None
         key = Path(status.api_key_file).read_text() if status.api_key_file else None
         _converse(

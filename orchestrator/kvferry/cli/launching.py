@@ -14,26 +14,28 @@ import typer
 
 from kvferry.cli.progress import Progress
 from kvferry.setup.types import Setup
-from kvferry_deploy import logs
-from kvferry_deploy.local.deployment import LocalDeployment
+from kvferry_deploy.deployment import Deployment
 from kvferry_deploy.plan import Plan
-from kvferry_deploy.status import DeployError, ProcessStatus, State, Status
+from kvferry_deploy.status import SUPERVISOR, DeployError, ProcessStatus, State, Status
+from kvferry_deploy.store import Origin
 
-POLL_S = 0.25
 TAIL_LINES = 30
 
 
+def origin_of(setup: Setup) -> Origin:
+    site = setup.site_document and str(Path(setup.site_document.file).resolve())
+    content = setup.source.read_text(errors="surrogateescape") if setup.source.is_file() else ""
+    return Origin(str(setup.source), content, site)
+
+
 @contextmanager
-def launched(
-    deployment: LocalDeployment, setup: Setup, plan: Plan, detach: bool = False
-) -> Iterator[Status]:
+def launched(deployment: Deployment, setup: Setup, detach: bool = False) -> Iterator[Status]:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    deployment.start(plan, setup.source)
+    deployment.start(origin_of(setup))
     is_detached = False
     try:
-        status = _wait_until_ready(deployment, plan)
-        deployment.mark_ready()
+        status = _wait_until_ready(deployment)
         if detach:
             deployment.detach()
             is_detached = True
@@ -44,6 +46,26 @@ def launched(
     finally:
         if not is_detached:
             deployment.stop()
+
+
+def changed(deployment: Deployment, plan: Plan, origin: Origin) -> Status:
+    """Move a running deployment to a new plan. Whatever goes wrong, it stays up."""
+    restarts = {process.name: process.restarts for process in deployment.status().processes}
+    deployment.update(plan, origin)
+    budget_s = (plan.ready_timeout_s + plan.drain_timeout_s) * len(plan.groups)
+    for status in _statuses(deployment, budget_s):
+        if status.state is State.READY:
+            return status
+        if status.state in (State.DOWN, State.FAILED):
+            raise DeployError(f"{plan.name} was stopped before the change was complete.")
+        if failing := [p for p in status.processes if p.restarts > restarts.get(p.name, 0)]:
+            show_failures(deployment, failing)
+            break
+        restarts = {process.name: process.restarts for process in status.processes}
+    raise DeployError(
+        f"the change to {plan.name} is not complete. What is ready goes on serving, and the rest "
+        "is tried again and again. Correct the topology, and run `kvferry up` on it."
+    )
 
 
 def require_engine(setup: Setup) -> None:
@@ -66,34 +88,48 @@ def _engine_requirement() -> str:
     return f"kvferry[engine] @ {'git+' * ('vcs_info' in origin)}{origin['url']}"
 
 
-def _wait_until_ready(deployment: LocalDeployment, plan: Plan) -> Status:
-    deadline = time.monotonic() + plan.ready_timeout_s
-    with Progress() as progress:
+def _statuses(deployment: Deployment, budget_s: float) -> Iterator[Status]:
+    """Shows progress until the time is up. Time in a scheduler's queue does not count."""
+    deadline = time.monotonic() + budget_s
+    with Progress(deployment) as progress:
         while True:
             status = deployment.status()
             progress.show(status)
-            if status.state is not State.STARTING or time.monotonic() > deadline:
-                break
-            time.sleep(POLL_S)
-    if status.state is State.READY:
+            yield status
+            if status.is_queued:
+                deadline = time.monotonic() + budget_s
+            if time.monotonic() > deadline:
+                return
+            time.sleep(deployment.poll_s)
+
+
+def _wait_until_ready(deployment: Deployment) -> Status:
+    plan = deployment.plan
+    for status in _statuses(deployment, plan.ready_timeout_s):
+        if status.state is not State.STARTING:
+            break
+    if status.state in (State.READY, State.DEGRADED):
         return status
     if status.failed:
-        show_failures(status.failed)
+        show_failures(deployment, status.failed)
         raise DeployError(f"{status.failed[0].name} ended during start-up. Everything is stopped.")
     if status.state is not State.STARTING:
+        if deployment.store.log(SUPERVISOR).exists():
+            show_failures(deployment, [ProcessStatus(SUPERVISOR, SUPERVISOR, State.DOWN, "ended")])
         raise DeployError(f"{plan.name} was stopped before it was ready.")
-    show_failures(p for p in status.processes if p.state is not State.READY)
+    show_failures(deployment, (p for p in status.processes if p.state is not State.READY))
     raise DeployError(
         f"{plan.name} was not ready within {plan.ready_timeout_s:g} s, and is stopped. "
         "If it only needs longer, raise `ready_timeout`."
     )
 
 
-def show_failures(processes: Iterable[ProcessStatus]) -> None:
+def show_failures(deployment: Deployment, processes: Iterable[ProcessStatus]) -> None:
     for process in processes:
-        log = Path(process.log)
-        typer.echo(f"\n{process.name}: {process.detail}. The end of {log}:", err=True)
-        lines = logs.tail(log, 20 * TAIL_LINES)
+        typer.echo(
+            f"\n{process.name}: {process.detail}. The end of {process.log or 'its log'}:", err=True
+        )
+        lines = [line for _, line in deployment.logs([process.name], 20 * TAIL_LINES, False)]
         # vLLM's last traceback only says that a worker failed; the worker's own comes earlier.
         cause = next((line for line in lines[:-TAIL_LINES] if _is_exception(line)), None)
         for line in [*([cause, "..."] if cause else []), *lines[-TAIL_LINES:]]:

@@ -2,7 +2,6 @@
 
 import re
 import time
-from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -10,14 +9,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvferry_deploy import logs
+from kvferry_deploy.deployment import Deployment
 from kvferry_deploy.plan import ROUTER
-from kvferry_deploy.status import ProcessStatus, State, Status
+from kvferry_deploy.status import SUPERVISOR, ProcessStatus, State, Status
 
 REPEAT_S = 30.0  # Off a terminal, a long stage is reported again this often.
 
 _STAGES = {  # In order.
     "starting": "",
+    "waiting for the replica's other members": r"other members of",
     "waiting for a shared device": r"which shares a device",
     "reading the model's configuration": r"non-default args|Resolved architecture",
     "starting workers": r"Initializing a V1 LLM engine",
@@ -30,7 +30,8 @@ _STAGES = {  # In order.
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
         self._began = time.monotonic()
@@ -66,7 +67,9 @@ class Progress:
             return process.state.value, process.detail
         if process.role == ROUTER:
             return "waiting for the engines", process.detail
-        lines = logs.tail(Path(process.log), 200)
+        if process.role == SUPERVISOR or process.host is None:
+            return "waiting for the scheduler", process.detail
+        lines = [line for _, line in self._deployment.logs([process.name], 200, follow=False)]
         text = "\n".join(lines)
         seen = [i for i, pattern in enumerate(_STAGES.values()) if re.search(pattern, text)]
         index = self._stages[process.name] = max(*seen, self._stages.get(process.name, 0))

@@ -1,19 +1,23 @@
-"""`kvferry up`."""
+"""`kvferry up` and `kvferry scale`."""
 
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvferry.cli import common
+from kvferry.cli import common, operate
 from kvferry.cli.common import AsJson, File, SiteFile
-from kvferry_deploy.status import State
+from kvferry_deploy.status import DeployError, State, Status
 
 if TYPE_CHECKING:
-    from kvferry_deploy.local.deployment import LocalDeployment
+    from kvferry_deploy.deployment import Deployment
 
-WATCH_INTERVAL_S = 1.0
+POLLS_PER_WATCH = 4  # A ready deployment is looked at less often than one that starts.
+MAX_REPLICAS = 4096
+
+Replicas = Annotated[int | None, typer.Option(min=1, max=MAX_REPLICAS, help="How many replicas.")]
 
 
 def up(
@@ -25,27 +29,80 @@ def up(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The router's port.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Launch a topology. It is ready when every engine has served a real handoff."""
-    from kvferry.cli.launching import launched, require_engine
-    from kvferry_deploy.local.deployment import LocalDeployment
+    """Launch a topology. It is ready when every engine has served a real handoff.
 
-    setup, plan = common.require_plan(common.run_checks(file, site, "local", port), as_json)
-    require_engine(setup)
-    deployment = LocalDeployment(plan.name)
-    with launched(deployment, setup, plan, detach=detach) as status:
-        if as_json:
-            common.print_json(asdict(status))
-        else:
-            typer.echo(f"Ready: {status.url}/v1 serves {setup.model.name}")
-            if status.api_key_file:
-                typer.echo(f"Clients need the API key in {status.api_key_file}")
-            typer.echo(f"Stop it with: kvferry down {plan.name}" if detach else "Ctrl-C stops it.")
+    If the file's deployment is running and the file has changed, the change is rolled out.
+    """
+    from kvferry.cli.launching import changed, launched, origin_of, require_engine
+    from kvferry_deploy.deployment import already_running, of_plan, started_from
+
+    running = started_from(common.topology_path(file).resolve())
+    outcome = common.run_checks(file, site, "local", port, running=running and running.plan)
+    setup, plan = common.require_plan(outcome, as_json)
+    if running and running.name == plan.name:
+        if running.plan == plan:
+            raise already_running(plan.name)
+        _report(changed(running, plan, origin_of(setup)), setup.model.name, as_json)
+        return
+    if setup.is_local and plan.cluster.python is None:
+        require_engine(setup)
+    deployment = of_plan(plan)
+    with launched(deployment, setup, detach=detach) as status:
+        hint = f"Stop it with: kvferry down {plan.name}" if detach else "Ctrl-C stops it."
+        _report(status, setup.model.name, as_json, hint)
         if not detach:
             _watch(deployment)
 
 
-def _watch(deployment: "LocalDeployment") -> None:
-    """Report each change until the deployment is stopped or can no longer serve."""
+def scale(
+    file: operate.Which,
+    prefill: Replicas = None,
+    decode: Replicas = None,
+    aggregated: Replicas = None,
+    site: SiteFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change the number of replicas in a running deployment. Those that go are drained first."""
+    from kvferry.cli.launching import changed
+    from kvferry.files import document
+    from kvferry_deploy.plan import ROUTER
+    from kvferry_deploy.store import Origin
+
+    given = {"prefill": prefill, "decode": decode, "aggregated": aggregated}
+    if not (asked := {role: count for role, count in given.items() if count}):
+        common.wrong_call("say what to scale: --prefill N, --decode N or --aggregated N.")
+    deployment = operate.find_deployment(file, site)
+    if deployment is None or not deployment.is_running():
+        raise DeployError(f"{file} is not running. Start it with `kvferry up`.")
+    roles = [group.role for group in deployment.plan.groups if group.role != ROUTER]
+    if absent := asked.keys() - roles:
+        common.wrong_call(f"{deployment.name} has no {min(absent)} pool.")
+    if (origin := deployment.store.read(Origin)) is None:
+        raise DeployError(
+            f"{file} was not started from here. Change `replicas`, and apply it again."
+        )
+    outcome = common.check_document(
+        lambda: document.parse(origin.content.encode(errors="surrogateescape"), origin.source),
+        site or (Path(origin.site) if origin.site else None),
+        "local",
+        port=next(iter(deployment.plan.router.ports.values())),
+        running=deployment.plan,
+        replicas={role: roles.count(role) for role in roles} | asked,
+    )
+    setup, plan = common.require_plan(outcome, as_json)
+    _report(changed(deployment, plan, origin), setup.model.name, as_json)
+
+
+def _report(status: Status, model: str, as_json: bool, hint: str = "") -> None:
+    if as_json:
+        common.print_json(asdict(status))
+        return
+    key = status.api_key_file and f"Clients need the API key in {status.api_key_file}"
+    typer.echo("\n".join(filter(None, [f"Ready: {status.url}/v1 serves {model}", key, hint])))
+
+
+def _watch(deployment: "Deployment") -> None:
+    """Report each change until the deployment is stopped."""
     from kvferry.cli.launching import show_failures
 
     seen: dict[str, State] = {}
@@ -54,7 +111,7 @@ def _watch(deployment: "LocalDeployment") -> None:
             if seen.get(process.name, State.READY) is not process.state:
                 typer.echo(f"{process.name}: {process.state} {process.detail}", err=True)
             seen[process.name] = process.state
-        time.sleep(WATCH_INTERVAL_S)
+        time.sleep(POLLS_PER_WATCH * deployment.poll_s)
     if status.failed:
-        show_failures(status.failed)
+        show_failures(deployment, status.failed)
         raise typer.Exit(1)

@@ -4,6 +4,7 @@ import ipaddress
 from dataclasses import replace
 
 from kvferry.findings import Finding, InvalidInput
+from kvferry.planning import site
 from kvferry.planning.engine import engine_process
 from kvferry.planning.hosts import LOOPBACK, Hosts, OutOfHosts
 from kvferry.planning.replica import Replica
@@ -19,53 +20,60 @@ from kvferry_deploy.plan import (
     Plan,
     Process,
 )
-from kvferry_deploy.refs import Fact, Ref, Text, url
+from kvferry_deploy.refs import Fact, Ref, Text
 
 STOP_TIMEOUT_S = 30.0
 
 
-def compile_plan(setup: Setup) -> Plan:
+def compile_plan(setup: Setup, running: Plan | None = None) -> Plan:
+    """A replica of the `running` plan that still has the same shape keeps its seats and ports."""
     hosts = Hosts(setup)
-    replicas = _seat_replicas(setup, hosts)
+    replicas = _seat_replicas(setup, hosts, running.groups if running else ())
     groups = _staggered(replicas, [_group(replica) for replica in replicas])
     spans_hosts = len({process.host for group in groups for process in group.processes}) > 1
     address = _listen_address(setup, spans_hosts)
-    router = _router(setup, groups[0].processes[0].host, address)
-    port = setup.topology.router.port
+    host = running.router.host if running else groups[0].processes[0].host
+    router = _router(setup, ROUTER if hosts.are_per_replica else host, address)
     return Plan(
         name=setup.name,
-        groups=(Group(ROUTER, ROUTER, (router,)), *groups),
-        gateway=Gateway(
-            address, url(Fact.ROUTER_ADDRESS, port), url(Fact.ROUTER_ADDRESS, port, "/ready")
-        ),
+        groups=(Group(ROUTER, ROUTER, (router,), setup.image_name or ""), *groups),
+        gateway=Gateway(address, site.router_url(setup), site.router_url(setup, "/ready")),
         ready_timeout_s=setup.ready_timeout_s,
         stop_timeout_s=STOP_TIMEOUT_S,
         container=_container(setup),
         addresses=hosts.addresses,
+        cluster=site.cluster(setup),
+        drain_timeout_s=site.site_of(setup).drain_timeout,
     )
 
 
-def _seat_replicas(setup: Setup, hosts: Hosts) -> list[Replica]:
-    replicas = []
-    for pool in setup.pools.values():
-        shape = shape_of(pool, setup.devices_per_node)
-        for index in range(pool.replicas):
-            try:
-                seats = hosts.seat(shape)
-            except OutOfHosts:
-                raise InvalidInput(_too_few_devices(setup, pool, index)) from None
-            replicas.append(Replica(f"{pool.role}-{index}", setup, pool, shape, seats, hosts))
+def _seat_replicas(setup: Setup, hosts: Hosts, running: tuple[Group, ...]) -> list[Replica]:
+    seatings = {group.name: group.seating for group in running}
+    replicas = [
+        Replica(
+            f"{pool.role}-{index}", setup, pool, shape_of(pool, setup.devices_per_node), [], hosts
+        )
+        for pool in setup.pools.values()
+        for index in range(pool.replicas)
+    ]
+    for replica in replicas:
+        replica.resume(seatings.get(replica.name, {}))
+    for replica in replicas:
+        try:
+            replica.seats = replica.seats or hosts.seat(replica.shape)
+        except OutOfHosts:
+            raise InvalidInput(_too_few_devices(setup, replica.pool, replica.name)) from None
     return replicas
 
 
-def _too_few_devices(setup: Setup, pool: Pool, index: int) -> Finding:
+def _too_few_devices(setup: Setup, pool: Pool, name: str) -> Finding:
     assert setup.site is not None
     needed = sum(p.replicas * p.devices_per_replica for p in setup.pools.values())
     num_hosts = 1 if setup.is_local else len(setup.site.hosts)
     supply = "this machine has" if setup.is_local else f"each of the {num_hosts} hosts has"
     return Finding(
         pool.location,
-        f"{pool.role}-{index} finds no room for its {pool.devices_per_replica} devices: the "
+        f"{name} finds no room for its {pool.devices_per_replica} devices: the "
         f"topology needs {needed} in all, and {supply} {setup.devices_per_node}.",
         "use smaller pools, or a site file with more `hosts` or `devices`. For a small model, "
         "`engines_per_device` lets engines share.",
@@ -75,7 +83,13 @@ def _too_few_devices(setup: Setup, pool: Pool, index: int) -> Finding:
 
 def _group(replica: Replica) -> Group:
     processes = tuple(engine_process(replica, member) for member in replica.members())
-    return Group(replica.name, replica.pool.role, processes)
+    tether_port = None
+    if len(processes) > 1 and site.site_of(replica.setup).target in ("docker", "kubernetes"):
+        tether_port = processes[0].ports["launcher"] = replica.port("launcher")
+    generation = site.generation(replica.setup)
+    return Group(
+        replica.name, replica.pool.role, processes, generation, tether_port, replica.seating()
+    )
 
 
 def _staggered(replicas: list[Replica], groups: list[Group]) -> list[Group]:
@@ -125,8 +139,9 @@ def _router(setup: Setup, host: str, address: str) -> Process:
         argv=((Ref(Fact.PYTHON),), ("-m",), ("kvferry_router",)),
         env={f"KVFERRY_{key.upper()}": (str(value),) for key, value in values.items()},
         ports={"HTTP": options.port},
-        secrets=(CONTROL_TOKEN, API_KEY) if needs_key else (CONTROL_TOKEN,),
-        health_url=url(Fact.ROUTER_ADDRESS, options.port, "/health"),
+        secrets=(CONTROL_TOKEN, *[API_KEY] * needs_key, *site.secrets_for(setup, is_router=True)),
+        health_url=site.router_url(setup, "/health"),
+        setup=site.router_setup(setup),
     )
 
 

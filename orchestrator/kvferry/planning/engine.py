@@ -6,12 +6,11 @@ from typing import Any
 
 from kvferry.flags.values import command_line
 from kvferry.memory.budget import SHARED_UTILIZATION
-from kvferry.planning import rendezvous, transfer
+from kvferry.planning import rendezvous, site, transfer
 from kvferry.planning.replica import Member, Replica, Wiring
 from kvferry.planning.shape import Balancing
 from kvferry_deploy.plan import Admission, Process
 from kvferry_deploy.refs import Fact, Ref, Text, json_text, url
-
 
 
 def engine_process(replica: Replica, member: Member) -> Process:
@@ -45,6 +44,7 @@ def engine_process(replica: Replica, member: Member) -> Process:
         devices=member.devices if variable else (),
         device_variable=variable,
         health_url=url(Fact.OWN_ADDRESS, endpoints[0][1], "/health") if endpoints else None,
+        secrets=site.secrets_for(setup, is_router=False),
         setup=tuple(_patching(replica)),
         admissions=tuple(_admission(replica, record, *endpoint) for endpoint in endpoints),
     )
@@ -103,7 +103,7 @@ def _default_env(replica: Replica) -> dict[str, Any]:
         env |= dict.fromkeys(platform.interface_variables, interface)
     if setup.site and setup.site.rdma_devices:
         env |= dict.fromkeys(platform.rdma_variables, ",".join(setup.site.rdma_devices))
-    return env
+    return env | site.cache_env(setup)
 
 
 def _record(replica: Replica) -> dict[str, Any]:
@@ -125,10 +125,12 @@ def _record(replica: Replica) -> dict[str, Any]:
 def _admission(
     replica: Replica, record: dict[str, Any], name: str, port: int, ranks: dict[str, Any]
 ) -> Admission:
-    control = url(Fact.ROUTER_ADDRESS, replica.setup.topology.router.port, "/control/engines/")
+    own = (Ref(Fact.REPLICA), name.removeprefix(replica.name))
+    control = (*site.router_url(replica.setup, "/control/engines/"), *own)
     return Admission(
+        name=own,
         record=json_text(record | {"url": url(Fact.OWN_ADDRESS, port), "ranks": ranks}),
-        register_url=(*control, name),
-        drain_url=(*control, f"{name}/drain"),
-        ready_url=(*control, f"{name}/ready"),
+        register_url=control,
+        drain_url=(*control, "/drain"),
+        ready_url=(*control, "/ready"),
     )

@@ -35,9 +35,23 @@ class Replica:
 
     def port(self, use: str, count: int = 1, asked: Any = None) -> int:
         """The first of `count` ports for one use, the same on every node. `asked` is the user's."""
-        if use not in self._ports:
+        if use not in self._ports or parse_integer(asked):
             self._ports[use] = parse_integer(asked) or self.hosts.ports(self.seats, count)
         return self._ports[use]
+
+    def seating(self) -> dict[str, Any]:
+        return {
+            "shape": repr(self.shape),
+            "seats": [[seat.host.name, list(seat.devices)] for seat in self.seats],
+            "ports": self._ports,
+            "next_port": max(seat.host.next_port for seat in self.seats),
+        }
+
+    def resume(self, seating: dict[str, Any]) -> None:
+        """Take the seats and ports that an earlier plan gave, if they still suit."""
+        if seating.get("shape") == repr(self.shape):
+            self.seats = self.hosts.reseat(seating["seats"], seating["next_port"])
+            self._ports = dict(seating["ports"]) if self.seats else {}
 
     def members(self) -> Iterator[Member]:
         shape = self.shape

@@ -1,0 +1,1 @@
+"""The Kubernetes target: a Deployment or a LeaderWorkerSet for each pool, and the router."""

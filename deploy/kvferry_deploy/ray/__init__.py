@@ -1,0 +1,1 @@
+"""The Ray target: a placement group for each replica, with the supervisor as their driver."""

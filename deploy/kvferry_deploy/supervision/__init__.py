@@ -1,0 +1,1 @@
+"""The supervisor of the local, Ray and Slurm targets. Standard library only."""
