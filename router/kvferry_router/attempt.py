@@ -52,6 +52,7 @@ class Attempt:
         "_lease_timer",
         "_may_reuse",
         "_params",
+        "_patience_s",
         "_prefilling",
         "_services",
         "at",
@@ -70,10 +71,12 @@ class Attempt:
         changes: Json,
         may_reuse: bool = True,
         is_trial: bool = False,
+        patience_s: float | None = None,
     ) -> None:
+        """`patience_s` stands in for the settings' deadline of each leg."""
         self._services, self._call, self._body, self.route = services, call, body, route
         self._changes, self._may_reuse = changes, may_reuse and not is_trial
-        self._is_trial = is_trial
+        self._is_trial, self._patience_s = is_trial, patience_s
         # The rank that a failure would come from.
         self.at = route.prefill or route.decode
         self.ticket = Ticket.NONE
@@ -95,7 +98,7 @@ class Attempt:
         leg = self._body.leg(
             self._body.prefill_changes() | handoff.prefill_changes, handoff.prefill_params()
         )
-        timeout_s = self._services.settings.prefill_timeout
+        timeout_s = self._patience_s or self._services.settings.prefill_timeout
         prefilling = self._prefilling = self._send(rank, self._body.api.path, leg, timeout_s)
         del leg
         self._move(Ticket.ASKED)
@@ -205,7 +208,9 @@ class Attempt:
         if self.handoff and self.handoff.is_concurrent:
             patience_s = max(patience_s, settings.prefill_timeout)
         leg = body.leg(self._changes, self._params)
-        self._decoding = self._send(self.route.decode, body.api.path, leg, patience_s)
+        self._decoding = self._send(
+            self.route.decode, body.api.path, leg, self._patience_s or patience_s
+        )
         if self.handoff:
             self._move(Ticket.GIVEN)
             if not self.handoff.guards_lease:

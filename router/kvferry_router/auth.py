@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 class Keys:
     """A set of secrets. With none, everyone is let in."""
 
+    _noun = "key"
+
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = frozenset(_digest(os.fsencode(key)) for key in keys)
 
@@ -27,9 +29,25 @@ class Keys:
         offered = [token if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key")]
         # Comparing digests takes no longer for a nearly right key.
         if not any(key and _digest(key) in self._digests for key in offered):
-            problem = "The key is wrong" if any(offered) else "No key was sent"
+            problem = f"The {self._noun} is wrong" if any(offered) else f"No {self._noun} was sent"
             message = f"{problem}. Send it as `Authorization: Bearer KEY`."
             raise GatewayError(401, "invalid_api_key", message)
+
+
+class ControlToken(Keys):
+    """Without a token, nobody is let in."""
+
+    _noun = "control token"
+
+    def __init__(self, settings: Settings) -> None:
+        token = settings.control_token.get_secret_value().strip() if settings.control_token else ""
+        super().__init__([token] if token else [])
+
+    def check(self, headers: Mapping[bytes, bytes]) -> None:
+        if not self._digests:
+            message = "This needs a control token; give the router one as KVFERRY_CONTROL_TOKEN."
+            raise GatewayError(403, "control_is_off", message)
+        super().check(headers)
 
 
 def client_keys(settings: Settings) -> Keys:

@@ -157,13 +157,16 @@ class Body:
         prompt = self.fields.get("prompt")
         if prompt is None or not _PROMPT_LIST.match(prompt):
             return False
-        return len(msgspec.json.decode(prompt, type=list[Raw])) > 1
+        try:
+            return len(msgspec.json.decode(prompt, type=list[Raw])) > 1
+        except RecursionError:
+            return True
 
     def _has_engine_side_tools(self) -> bool:
         """The engine runs these itself, and would present the same handoff for each round."""
         try:
             tools = msgspec.json.decode(self.fields.get("tools", b"[]"), type=list[_Tool] | None)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return True
         hosted = ("mcp", "code_interpreter", "web_search", "container")
         return any(tool.type.startswith(hosted) for tool in tools or ())

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kvferry_router.body import Body
 from kvferry_router.errors import Headers
+from kvferry_router.pins import Pin
 
 # These belong to one connection, to the router, or to the client's secrets.
 _NOT_FORWARDED = frozenset(
@@ -31,11 +32,13 @@ class Sink(Protocol):
 
 
 class Call:
-    __slots__ = ("body", "header_lines", "request_id")
+    __slots__ = ("body", "header_lines", "pin", "request_id")
 
-    def __init__(self, body: Body, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+    def __init__(
+        self, body: Body, headers: Iterable[tuple[bytes, bytes]] = (), pin: Pin | None = None
+    ) -> None:
         """The names in `headers` are in lower case."""
-        self.body = body
+        self.body, self.pin = body, pin
         self.header_lines = b""
         request_id = None
         for name, value in headers:

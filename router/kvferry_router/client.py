@@ -49,6 +49,8 @@ class Client:
             self.num_body_bytes += len(part)
             parts.append(part)
             if not message["more_body"]:
+                # uvicorn stops reading after a large part, and would not see the client leave.
+                self.scope["connection"].flow.resume_reading()
                 return b"".join(parts)
 
     async def answer(self, reply: Reply, must_close: bool) -> None:

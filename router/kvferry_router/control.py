@@ -6,10 +6,10 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Request, R
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
-from kvferry_router.auth import Keys
+from kvferry_router.auth import ControlToken
 from kvferry_router.core.fleet import Engine, Fleet, State
 from kvferry_router.errors import GatewayError
-from kvferry_router.record import NAME_PATTERN, EngineRecord
+from kvferry_router.record import NAME_PATTERN, EngineRecord, Role
 
 Name = Annotated[str, Path(pattern=NAME_PATTERN)]
 
@@ -21,6 +21,17 @@ class EngineView(EngineRecord):
     reason: str
     load: int = Field(description="Requests in progress. A draining engine is done at 0.")
     rank_loads: dict[int, int]
+
+
+class RankView(BaseModel):
+    engine: str
+    rank: int = Field(description="The global DP rank.")
+    role: Role
+    connector: str
+    model: str | None
+    max_model_len: int | None
+    state: State
+    load: int
 
 
 class PairView(BaseModel):
@@ -47,16 +58,12 @@ def _view(engine: Engine) -> EngineView:
     )
 
 
-def control_app(fleet: Fleet, token: str) -> FastAPI:
-    keys = Keys([token])
-
+def control_app(fleet: Fleet, token: ControlToken) -> FastAPI:
     async def authorize(request: Request) -> None:
-        if not token:
-            raise HTTPException(403, "The control API is off; set KVFERRY_CONTROL_TOKEN.")
         try:
-            keys.check(dict(request.headers.raw))
+            token.check(dict(request.headers.raw))
         except GatewayError as error:
-            raise HTTPException(401, str(error), {"WWW-Authenticate": "Bearer"}) from None
+            raise HTTPException(error.status, str(error), {"WWW-Authenticate": "Bearer"}) from None
 
     app = FastAPI(
         title="kvferry router control",
@@ -111,6 +118,24 @@ def _routes(fleet: Fleet) -> APIRouter:
         is_ready = engine is not None and engine.state == "ready"
         response.status_code = 200 if is_ready else 503
         return Readiness(ready=is_ready, reason=engine.reason if engine else "it is not registered")
+
+    @routes.get("/ranks")
+    async def list_ranks() -> list[RankView]:
+        """What a request can be pinned to, with the `x-kvferry-*` headers."""
+        return [
+            RankView(
+                engine=engine.name,
+                rank=rank.index,
+                role=engine.record.role,
+                connector=engine.connector,
+                model=engine.model,
+                max_model_len=engine.max_model_len,
+                state=engine.state,
+                load=rank.load,
+            )
+            for engine in fleet.engines.values()
+            for rank in engine.ranks
+        ]
 
     @routes.get("/pairs")
     async def list_pairs() -> list[PairView]:

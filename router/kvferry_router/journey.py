@@ -14,6 +14,7 @@ from kvferry_router.core.placement import Need, Party, Route
 from kvferry_router.errors import Cause, GatewayError, Headers, LegError, Reply
 from kvferry_router.exchange import Exchange
 from kvferry_router.lookups import Lookups
+from kvferry_router.pins import route_headers
 from kvferry_router.stream import Stream
 from kvferry_router.transcript import Splice, Transcript, inexact
 
@@ -27,14 +28,10 @@ class Journey:
     def __init__(
         self, services: Services, admission: Admission, lookups: Lookups, call: Call, sink: Sink
     ) -> None:
-        self._services, self._admission, self._lookups, self._call = (
-            services,
-            admission,
-            lookups,
-            call,
-        )
+        self._services, self._admission = services, admission
+        self._lookups, self._call = lookups, call
         self._body = body = call.body
-        self._is_resumable = services.settings.resume and resume.can_resume(body)
+        self._is_resumable = services.settings.resume and not call.pin and resume.can_resume(body)
         hides_ids = self._is_resumable and not body.get("return_token_ids")
         self._changes = _WITH_TOKEN_IDS if hides_ids else {}
         self._stream = Stream(body.api, sink, self._is_resumable, hides_ids)
@@ -75,8 +72,9 @@ class Journey:
         while True:
             route = await self._reserve()
             is_stale = self._error is not None and self._error.cause is Cause.STALE_CONNECTION
+            may_reuse = not (is_stale or self._call.pin)
             attempt = Attempt(
-                self._services, self._call, self._body, route, self._changes, not is_stale
+                self._services, self._call, self._body, route, self._changes, may_reuse
             )
             try:
                 reply = await self._attempt(attempt)
@@ -92,6 +90,8 @@ class Journey:
                 return None
 
     async def _reserve(self) -> Route:
+        if pin := self._call.pin:
+            return pin.route(self._services.fleet, self._skip_reason)
         try:
             route = await self._admission.reserve(self._need, is_retry=self._error is not None)
         except GatewayError:
@@ -157,14 +157,7 @@ class Journey:
         return Reply(reply.status, self._headers(route, reply.headers), reply.body)
 
     def _headers(self, route: Route, engines: Headers) -> Headers:
-        headers = [
-            *engines,
-            self._id_header(),
-            (b"x-kvferry-decode", route.decode.engine.name.encode()),
-        ]
-        if route.prefill:
-            headers.append((b"x-kvferry-prefill", route.prefill.engine.name.encode()))
-        return headers
+        return [*engines, self._id_header(), *route_headers(route)]
 
     def _id_header(self) -> tuple[bytes, bytes]:
         return b"x-request-id", self._call.request_id.encode()
@@ -192,16 +185,17 @@ class Journey:
             self._num_retries > self._services.settings.retries
             or self._num_free_retries > _MAX_FREE_RETRIES
         )
-        if is_spent or not policy.is_retried:
+        if is_spent or self._call.pin or not policy.is_retried:
             raise error
 
     def _end(self, attempt: Attempt) -> None:
         """The route stays reserved for as long as an engine may still be working for it."""
-        route, admission = attempt.route, self._admission
+        route = attempt.route
+        release = Route.release if self._call.pin else self._admission.release
         if winding_up := attempt.end():
-            winding_up.add_done_callback(lambda _: admission.release(route))
+            winding_up.add_done_callback(lambda _: release(route))
         else:
-            admission.release(route)
+            release(route)
 
     async def _resume(self) -> bool:
         """Prepares the next attempt to go on with the open stream. False if none is needed."""

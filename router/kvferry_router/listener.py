@@ -32,6 +32,8 @@ class ClientConnection(HttpToolsProtocol):
 
     handler: asyncio.Task[Any] | None = None
     head_began_s = 0.0
+    # The request has been refused, and the rest of its body is being thrown away.
+    ignored_since_s = 0.0
     _num_head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -54,6 +56,15 @@ class ClientConnection(HttpToolsProtocol):
         self.head_began_s = 0.0
         super().on_headers_complete()
 
+    def on_message_complete(self) -> None:
+        self.ignored_since_s = 0.0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self.cycle and self.cycle.more_body:
+            self.ignored_since_s = monotonic()
+        super().on_response_complete()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.scope = self.cycle = cast(Any, None)  # They refer back to this object.
@@ -72,7 +83,8 @@ class _Server(uvicorn.Server):
         if counter % 10 == 0:
             long_ago_s = monotonic() - self.head_timeout_s
             for connection in cast(set[ClientConnection], self.server_state.connections).copy():
-                if 0 < connection.head_began_s < long_ago_s and connection.handler is None:
+                since_s = connection.head_began_s or connection.ignored_since_s
+                if 0 < since_s < long_ago_s and connection.handler is None:
                     connection.transport.abort()
         return await super().on_tick(counter)
 

@@ -61,6 +61,8 @@ class Monitor:
         num_misses, must_step = 0, False
         while not engine.is_removed:
             must_step = (must_step and num_misses > 0) or engine.record.url in self._quiet_urls
+            # An engine that is compiling takes no step for minutes, and is not hung.
+            must_step = must_step and not self._probes.is_cold(engine)
             try:
                 await self._probes.check_health(engine, must_step)
                 num_misses = 0
@@ -153,6 +155,10 @@ class Monitor:
     async def _try(self, party: Party, route: Route, subjects: set[Party]) -> None:
         try:
             await self._probes.run_trial(route)
+            if cold := [s for s in subjects if isinstance(s, Engine) and self._probes.is_cold(s)]:
+                for engine in cold:
+                    engine.breaker.reason = "it is warming up"
+                await self._probes.warm_up(route, cold)
         except TrialError as error:
             self._convict(party, route, error)
         else:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
+import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,12 +15,14 @@ from kvferry_router import apis, replies
 from kvferry_router.attempt import Attempt, Services
 from kvferry_router.body import Body
 from kvferry_router.call import Call, new_id
-from kvferry_router.core.fleet import Engine
+from kvferry_router.core.fleet import Engine, Rank
 from kvferry_router.core.placement import Route
 from kvferry_router.errors import Cause, LegError, Reply
 from kvferry_router.record import Dialect, EngineRecord, Ranks
 
+_log = logging.getLogger(__name__)
 _TRIAL_TOKENS = 24
+_ANSWER_TOKENS = 2
 # vLLM counts a request's tokens just after it has answered.
 _METRIC_DELAYS_S = (0.0, 0.05, 0.2, 1.0)
 
@@ -50,8 +54,9 @@ class Probes:
             problem = f"{engine.name} wants an API key; give it as KVFERRY_ENGINE_API_KEY"
             raise LegError(Cause.ENGINE_ERROR, problem)
         match replies.json_object(reply.body):
-            case {"data": [{"id": str(model)}, *_]}:
-                engine.model = model
+            case {"data": [{"id": str(model)} as card, *_]}:
+                engine.model, limit = model, card.get("max_model_len")
+                engine.max_model_len = limit if type(limit) is int else None
         declared = engine.declared
         learned = {"dialect": await self._dialect(engine), "ranks": await self._ranks(engine)}
         engine.learn(EngineRecord.model_validate(dict(declared) | learned))
@@ -63,15 +68,9 @@ class Probes:
         text = f"{new_id()} is the name of this probe. One, two, three,"
         reply, engine = await self._complete(route, text)
         if reply.status == 400:  # An engine without a tokenizer takes only ids.
-            reply, engine = await self._complete(
-                route, random.choices(range(1, 100), k=_TRIAL_TOKENS)
-            )
+            reply, engine = await self._complete(route, _random_ids(_TRIAL_TOKENS))
         if reply.status != 200:
-            detail = replies.as_object(replies.json_object(reply.body).get("error")).get("message")
-            raise TrialError(
-                f"{engine.name} refused a trial request with {reply.status}: {detail!s:.200}",
-                engine,
-            )
+            raise TrialError(_refusal(engine, reply), engine)
         if before is None:
             return
         for delay_s in _METRIC_DELAYS_S:
@@ -81,19 +80,58 @@ class Probes:
         problem = f"{decode.name} answered without a transfer; check its --kv-transfer-config"
         raise TrialError(problem, decode, is_pairs=True)
 
+    def is_cold(self, engine: Engine) -> bool:
+        return bool(self._services.settings.warm_up_tokens) and not engine.is_warm
+
+    async def warm_up(self, proven: Route, engines: Collection[Engine]) -> None:
+        """Sends a long prompt through every rank of `engines`, which lie on the route `proven`.
+
+        Kernels for long prompts are compiled on first use, which no client should wait for.
+        """
+        sides = [
+            rank.engine.ranks if rank and rank.engine in engines else [rank]
+            for rank in (proven.prefill, proven.decode)
+        ]
+        turns = zip(range(max(map(len, sides))), *map(itertools.cycle, sides), strict=False)
+        outcomes = await asyncio.gather(
+            *(self._warm_ranks(prefill, decode) for _, prefill, decode in turns),
+            return_exceptions=True,
+        )
+        for outcome in filter(None, outcomes):
+            raise outcome
+        for engine in engines:
+            engine.is_warm = engine.is_live
+
+    async def _warm_ranks(self, prefill: Rank | None, decode: Rank) -> None:
+        limits = [rank.engine.max_model_len for rank in (prefill, decode) if rank]
+        rooms = [max(limit - _ANSWER_TOKENS - 1, 1) for limit in limits if limit]
+        prompt = _random_ids(min([self._services.settings.warm_up_tokens, *rooms]))
+        route = Route(self._services.fleet, prefill, decode)
+        try:
+            reply, engine = await self._complete(route, prompt)
+        finally:
+            route.release()
+        if reply.status != 200:  # It would refuse a client's prompt of this size, too.
+            _log.warning("No warm-up of %d tokens: %s", len(prompt), _refusal(engine, reply))
+
     async def _complete(self, route: Route, prompt: str | list[int]) -> tuple[Reply, Engine]:
         fields = {
             "model": route.decode.engine.model,
             "prompt": prompt,
-            "max_tokens": 2,
+            "max_tokens": _ANSWER_TOKENS,
             "temperature": 0,
+            "ignore_eos": True,
         }
         body = Body.parse(
             apis.COMPLETIONS,
             msgspec.json.encode({k: v for k, v in fields.items() if v is not None}),
         )
         call = Call(body, [(b"x-request-id", b"kvferry-probe-" + new_id().encode())])
-        attempt = Attempt(self._services, call, body, route, {}, is_trial=True)
+        is_cold = any(rank and self.is_cold(rank.engine) for rank in (route.prefill, route.decode))
+        patience_s = self._services.settings.warm_up_timeout if is_cold else None
+        attempt = Attempt(
+            self._services, call, body, route, {}, is_trial=True, patience_s=patience_s
+        )
         try:
             reply = await attempt.prefill() if route.prefill else None
             if reply is None:
@@ -158,6 +196,15 @@ class Probes:
             ]:
                 return sum(loads)
         return None
+
+
+def _random_ids(count: int) -> list[int]:
+    return random.choices(range(1, 100), k=count)
+
+
+def _refusal(engine: Engine, reply: Reply) -> str:
+    detail = replies.as_object(replies.json_object(reply.body).get("error")).get("message")
+    return f"{engine.name} refused a trial request with {reply.status}: {detail!s:.200}"
 
 
 def _samples(page: bytes, name: bytes) -> Iterator[Sample]:

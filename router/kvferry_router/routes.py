@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Message, Receive, Scope, Send
 
 from kvferry_router import apis
-from kvferry_router.auth import Keys
+from kvferry_router.auth import ControlToken, Keys
 from kvferry_router.body import Body
 from kvferry_router.call import Call
 from kvferry_router.client import Client
@@ -16,6 +16,7 @@ from kvferry_router.control import control_app
 from kvferry_router.errors import JSON_TYPE, GatewayError, Reply
 from kvferry_router.gateway import Gateway
 from kvferry_router.lookups import RESPONSE_ID
+from kvferry_router.pins import Pin
 
 _STORED_RESPONSE = re.compile(
     rf"GET /v1/responses/({RESPONSE_ID})|POST /v1/responses/({RESPONSE_ID})/cancel"
@@ -27,10 +28,8 @@ _MAX_CONTROL_BYTES = 1 << 16
 class Routes:
     def __init__(self, gateway: Gateway, keys: Keys) -> None:
         self._gateway, self._keys, self._settings = gateway, keys, gateway.settings
-        token = self._settings.control_token
-        self._control = control_app(
-            gateway.fleet, token.get_secret_value().strip() if token else ""
-        )
+        self._token = ControlToken(self._settings)
+        self._control = control_app(gateway.fleet, self._token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client, connection = Client(scope, receive, send), scope["connection"]
@@ -40,13 +39,11 @@ class Routes:
         try:
             try:
                 if api and method == "POST":
-                    self._keys.check(client.headers)
-                    data = await client.read(
-                        gateway.admission, self._settings.max_body, self._settings.upload_timeout
-                    )
-                    reply = await gateway.journey(
-                        Call(Body.parse(api, data), scope["headers"]), client
-                    ).run()
+                    pin = Pin.asked_in(client.headers)
+                    (self._token if pin else self._keys).check(client.headers)
+                    data = await self._read(client, self._settings.max_body)
+                    call = Call(Body.parse(api, data), scope["headers"], pin)
+                    reply = await gateway.journey(call, client).run()
                 elif path.startswith("/control/"):
                     return await self._ask_control(client, send)
                 else:

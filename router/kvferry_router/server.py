@@ -32,6 +32,10 @@ async def running(settings: Settings) -> AsyncIterator[Gateway]:
         persist(gateway.fleet, settings.state_file)
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(listener.serving(Routes(gateway, keys), settings))
+        if settings.grpc_port:
+            from kvferry_router.rpc.service import serving
+
+            await stack.enter_async_context(serving(gateway, keys))
         if settings.discovery_port:
             from kvferry_router.discovery import listening
 

@@ -77,6 +77,10 @@ class RouterOptions(BaseModel):
     probe_interval: Seconds = Field(2.0, description="Time between health probes of an engine.")
     probe_timeout: Seconds = Field(10.0, description="Time an engine has to answer a probe.")
     probe_failures: int = Field(3, ge=1, description="Missed probes that take an engine out.")
+    warm_up_tokens: int = Field(
+        0, ge=0, le=1 << 20, description="Prompt sent through each rank of a new engine; 0 is off."
+    )
+    warm_up_timeout: Seconds = Field(1800.0, description="Time for each leg of a warm-up.")
 
     @model_validator(mode="after")
     def _key_has_certificate(self) -> Self:

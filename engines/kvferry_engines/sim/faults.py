@@ -10,3 +10,5 @@ class Faults(msgspec.Struct, forbid_unknown_fields=True):
     # Side-channel ports of the prefill ranks from which a transfer fails, or arrives wrong.
     broken_links: list[int] = []
     scrambled_links: list[int] = []
+    # The share of needle questions that the model gets wrong by chance.
+    forgets: float = 0.0

@@ -31,7 +31,8 @@ class Engine:
         self.ranks: list[Rank] = []
         self.breaker = Breaker(is_open=True, reason="it has not been probed yet")
         self.model: str | None = None
-        self.is_live = self.is_draining = self.is_removed = False
+        self.max_model_len: int | None = None
+        self.is_live = self.is_draining = self.is_removed = self.is_warm = False
         # Requests may wait for a settling engine: its verdict is moments away.
         self.is_settling = True
         self.down_since_s: float | None = None
@@ -68,6 +69,8 @@ class Engine:
         if self.is_live:
             self.down_since_s = now_s
         self.is_live = self.is_settling = False
+        # Without an incarnation, nothing says that what comes back is the same process.
+        self.is_warm = self.is_warm and bool(self.declared.incarnation)
         self.breaker.distrust(now_s, reason)
 
     def come_up(self, now_s: float) -> None:
@@ -109,7 +112,7 @@ class Fleet:
             engine.is_removed = True
             return engine
         if known and known.declared.incarnation == record.incarnation:
-            engine.is_draining = known.is_draining
+            engine.is_draining, engine.is_warm = known.is_draining, known.is_warm
         elif known:
             self._retire(known)
         for other in list(self.engines.values()):
