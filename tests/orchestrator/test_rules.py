@@ -182,7 +182,7 @@ CASES = [
     Case("context-fits", merged(AMD | {"hardware": "mi300x"}, top({UTIL: 0.8})), top({LEN: "1M"}), top({LEN: 65536})),
     warns("context-fits", merged(AMD | {"hardware": "mi300x"}, top({UTIL: 0.8})), top({LEN: "900k"}), top({LEN: "auto"})),
     Case("secret", H200, env(HF_TOKEN="hf_abc"), env(HF_TOKEN_PATH="/run/token")),
-    Case("site-target", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {}, {}, "warning", "{target: ray, gres: x}", "target: ray"),
+    Case("site-target", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {}, {}, "warning", "{target: docker, gres: x}", "target: docker"),
     Case("site-target", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {}, {}, "error", "{target: slurm, mounts: 'pvc/a:/a'}", "target: slurm"),
     Case("time-limit", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {"ready_timeout": "2h"}, {"ready_timeout": "1h"}, site="{target: slurm, time_limit: 2h}"),
 ]
