@@ -3,11 +3,13 @@
 import random
 import re
 from collections.abc import Iterable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from kvferry_router.body import Body
 from kvferry_router.errors import Headers
-from kvferry_router.pins import Pin
+
+if TYPE_CHECKING:
+    from kvferry_router.pins import Pin
 
 # These belong to one connection, to the router, or to the client's secrets.
 _NOT_FORWARDED = frozenset(
@@ -35,7 +37,7 @@ class Call:
     __slots__ = ("body", "header_lines", "pin", "request_id")
 
     def __init__(
-        self, body: Body, headers: Iterable[tuple[bytes, bytes]] = (), pin: Pin | None = None
+        self, body: Body, headers: Iterable[tuple[bytes, bytes]] = (), pin: "Pin | None" = None
     ) -> None:
         """The names in `headers` are in lower case."""
         self.body, self.pin = body, pin
