@@ -6,8 +6,11 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MAX_NEEDLES = 20
-_PLACES = ["harbour", "lighthouse", "market", "library", "garden", "bridge", "castle", "station", "bakery", "museum", "theatre", "orchard", "chapel", "stable", "tower", "cellar", "school", "workshop", "forest", "island"]  # fmt: skip
+_PLACES = [
+    *("harbour", "lighthouse", "market", "library", "garden", "bridge", "castle", "station"),
+    *("bakery", "museum", "theatre", "orchard", "chapel", "stable", "tower", "cellar"),
+]
+MAX_NEEDLES = len(_PLACES)
 _PARTS = [
     words.split(",")
     for words in (

@@ -49,7 +49,9 @@ def transfer(connector, role):
 
 
 def parsers(name):
-    flags = (f"--{flag} {name}" for flag in ("tokenizer-mode", "tool-call-parser", "reasoning-parser"))
+    flags = (
+        f"--{flag} {name}" for flag in ("tokenizer-mode", "tool-call-parser", "reasoning-parser")
+    )
     return " ".join(flags) + " --enable-auto-tool-choice"
 
 
@@ -117,11 +119,17 @@ def mad(model, hardware, ep, role, is_stock):
             FLYDSL_GPU_ARCH=gfx000""",
             {"MORI_DEVICE_NIC": "it describes the site's NICs"},
         )
-    return _mad_deepseek(recipe, role) if model == "dsv3" else _mad_glm(recipe, model, hardware, ep, role)
+    return (
+        _mad_deepseek(recipe, role)
+        if model == "dsv3"
+        else _mad_glm(recipe, model, hardware, ep, role)
+    )
 
 
 def _mad_deepseek(recipe, role):
-    reasons = because("the catalog's parsers", "tool-call-parser reasoning-parser enable-auto-tool-choice")
+    reasons = because(
+        "the catalog's parsers", "tool-call-parser reasoning-parser enable-auto-tool-choice"
+    )
     if role == "decode":
         reasons["max-num-batched-tokens"] = "it sizes MoRI's dispatch buffer (R8)"
     flags = "--block-size 16 --kv-cache-memory-bytes 20000000000"
@@ -133,17 +141,24 @@ def _mad_glm(recipe, model, hardware, ep, role):
         f"--block-size 1 {GLM_PARSERS} --chat-template-content-format string",
         """VLLM_ROCM_USE_AITER_MLA=1 VLLM_SPARSE_INDEXER_MAX_LOGITS_MB=64
         TORCH_NCCL_ENABLE_MONITORING=0 TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=1800
-        TORCH_NCCL_DUMP_ON_TIMEOUT=0 TORCH_NCCL_BLOCKING_WAIT=0 TORCH_NCCL_ASYNC_ERROR_HANDLING=1""",
+        TORCH_NCCL_DUMP_ON_TIMEOUT=0 TORCH_NCCL_BLOCKING_WAIT=0
+        TORCH_NCCL_ASYNC_ERROR_HANDLING=1""",
     )
     if role == "decode":
         partition = "false" if (model, hardware) == ("glm52", "mi300x") else "true"
-        recipe = recipe.plus(f"--max-num-batched-tokens 2048 -cc.use_inductor_graph_partition {partition}")
+        recipe = recipe.plus(
+            f"--max-num-batched-tokens 2048 -cc.use_inductor_graph_partition {partition}"
+        )
     if model == "glm51":
         return recipe
     recipe = recipe.plus(env="VLLM_ROCM_USE_AITER_FP8BMM=0")
     if hardware == "mi355x":
-        return recipe.plus("--max-model-len 270336" + " --gpu-memory-utilization 0.72" * (role == "prefill"))
-    flags = "--max-model-len 65536 --max-num-seqs 64" + " --gpu-memory-utilization 0.72" * (ep == 16)
+        return recipe.plus(
+            "--max-model-len 270336" + " --gpu-memory-utilization 0.72" * (role == "prefill")
+        )
+    flags = "--max-model-len 65536 --max-num-seqs 64" + " --gpu-memory-utilization 0.72" * (
+        ep == 16
+    )
     flags += " --max-num-batched-tokens 40960" * (role == "prefill")
     return recipe.plus(flags, "MORI_SHMEM_HEAP_SIZE=34359738368")
 
@@ -158,7 +173,8 @@ RTX = Published(
     --kv-cache-dtype fp8 -cc.pass_config.fuse_allreduce_rms=true --enable-chunked-prefill
     --enable-prefix-caching --async-scheduling --max-cudagraph-capture-size 48 --trust-remote-code
     --load-format safetensors --hf-overrides.use_index_cache true
-    --hf-overrides.index_topk_pattern FFF{"SSSF" * 18}SSS --served-model-name GLM-5.2 {GLM_PARSERS}""",
+    --hf-overrides.index_topk_pattern FFF{"SSSF" * 18}SSS --served-model-name GLM-5.2
+    {GLM_PARSERS}""",
     """VLLM_DCP_GLOBAL_TOPK=1 VLLM_DCP_SHARD_DRAFT=1 USES_B12X=True VLLM_USE_B12X_MOE=1
     VLLM_USE_B12X_FP8_GEMM=1 VLLM_USE_B12X_SPARSE_INDEXER=1 B12X_DENSE_SPLITK_TURBO=1
     B12X_W4A16_TC_DECODE=1 B12X_MOE_FORCE_A16=1 VLLM_USE_V2_MODEL_RUNNER=1 VLLM_USE_AOT_COMPILE=1
@@ -202,7 +218,9 @@ def ascend(tp):
         --max-num-batched-tokens 10240 --async-scheduling --safetensors-load-strategy prefetch
         {_NPU_DECODING}""",
         "HCCL_BUFFSIZE=1024 VLLM_ASCEND_ENABLE_FLASHCOMM1=1",
-        {"data-parallel-size-local": "the plan states it, though it is all ranks"} if tp < 16 else {},
+        {"data-parallel-size-local": "the plan states it, though it is all ranks"}
+        if tp < 16
+        else {},
     )
 
 
@@ -212,7 +230,8 @@ def ascend_split(role):
         --data-parallel-rank 0 {transfer("MooncakeHybridConnector", ROLES[role])}
         --kv-transfer-config '{{"kv_port":30000,"kv_connector_extra_config":
         {{"prefill":{{"dp_size":4,"tp_size":4}},"decode":{{"dp_size":16,"tp_size":1}}}}}}'
-        --speculative-config '{{"method":"mtp","num_speculative_tokens":1,"enforce_eager":true}}'""",
+        --speculative-config
+        '{{"method":"mtp","num_speculative_tokens":1,"enforce_eager":true}}'""",
         """VLLM_RPC_TIMEOUT=3600000 VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS=30000 HCCL_EXEC_TIMEOUT=204
         GLOO_SOCKET_IFNAME=* TP_SOCKET_IFNAME=* HCCL_SOCKET_IFNAME=*""",
         {
@@ -220,10 +239,15 @@ def ascend_split(role):
             "api-server-count": "1 is also vLLM's default for one rank",
             "safetensors-load-strategy": "as in the one-node recipe",
         }
-        | because("it is the site's `interface`", "GLOO_SOCKET_IFNAME TP_SOCKET_IFNAME HCCL_SOCKET_IFNAME")
+        | because(
+            "it is the site's `interface`", "GLOO_SOCKET_IFNAME TP_SOCKET_IFNAME HCCL_SOCKET_IFNAME"
+        )
         | because(
             "MTP is off unless asked for",
-            " ".join(f"speculative-config.{k}" for k in ("method", "num_speculative_tokens", "enforce_eager")),
+            " ".join(
+                f"speculative-config.{k}"
+                for k in ("method", "num_speculative_tokens", "enforce_eager")
+            ),
         ),
     )
     if role == "prefill":
@@ -248,7 +272,8 @@ V41 = Published(
     '{{"backend":"FLASHINFER_MLA_SPARSE_DSV41","indexer_kv_dtype":"mxfp4","indexer_sparse_logits":true}}'
     --speculative-config '{{"method":"dspark","num_speculative_tokens":5,
     "draft_sample_method":"probabilistic","rejection_sample_method":"block",
-    "enable_adaptive_verification":false}}' --max-cudagraph-capture-size 256""",  # At concurrency 32.
+    "enable_adaptive_verification":false}}'
+    --max-cudagraph-capture-size 256""",  # At concurrency 32.
     "VLLM_USE_RUST_FRONTEND=1",
 )
 V41_TP2 = V41.plus(
@@ -271,17 +296,24 @@ def h200(role):
     recipe = Published(
         f"""--trust-remote-code --kv-cache-dtype fp8 --max-model-len auto --enable-expert-parallel
         -tp 1 --moe-backend deep_gemm --data-parallel-multi-port-external-lb
-        --data-parallel-size-local 8 --data-parallel-start-rank 0 {transfer("NixlConnector", "kv_both")}
+        --data-parallel-size-local 8 --data-parallel-start-rank 0
+        {transfer("NixlConnector", "kv_both")}
         --kv-transfer-config.kv_load_failure_policy fail
         --speculative-config '{{"method":"mtp","num_speculative_tokens":3}}'""",
         """NVIDIA_GDRCOPY=enabled NVSHMEM_REMOTE_TRANSPORT=ibgda NVSHMEM_IB_ENABLE_IBGDA=true
         TRITON_LIBCUDA_PATH=/usr/lib64 VLLM_USE_DEEP_GEMM=1 VLLM_SKIP_P2P_CHECK=1
         VLLM_RANDOMIZE_DP_DUMMY_INPUTS=1 VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS=1
         GLOO_SOCKET_IFNAME=eth0 NCCL_SOCKET_IFNAME=eth0 NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME=eth0""",
-        NAMED | NIXL | BOTH | STRING_CONTENT
+        NAMED
+        | NIXL
+        | BOTH
+        | STRING_CONTENT
         | {"tensor-parallel-size": ONE, "TRITON_LIBCUDA_PATH": "it is a path in llm-d's own image"}
         | {"kv-transfer-config.kv_load_failure_policy": "`fail` is vLLM's default"}
-        | because("it is the site's `interface`", "GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"),
+        | because(
+            "it is the site's `interface`",
+            "GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",
+        ),
     )
     if role == "prefill":
         return recipe.plus(
@@ -313,7 +345,8 @@ def b300(role):
         --shutdown-timeout 300 --fingerprint-mode=none -sc.method mtp {own[role]}
         {transfer("NixlConnector", ROLES[role])}""",
         "VLLM_USE_V2_MODEL_RUNNER=1",
-        NAMED | NIXL
+        NAMED
+        | NIXL
         | {"tensor-parallel-size": ONE, "kv-cache-dtype": "the checkpoint's own cache type, stated"}
         | {"data-parallel-size-local": "the plan states it, though it is all ranks"},
     )
@@ -326,14 +359,19 @@ def gb200(role):
         --moe-backend deep_gemm_mega_moe --kv-cache-dtype fp8 --block-size 256 --max-model-len 9280
         --no-enable-prefix-caching --no-disable-hybrid-kv-cache-manager --enable-sleep-mode
         --served-model-name deepseek-ai/DeepSeek-V4-Pro --tokenizer-mode deepseek_v4
-        --trust-remote-code --no-enable-flashinfer-autotune {transfer("NixlConnector", "kv_both")}""",
+        --trust-remote-code --no-enable-flashinfer-autotune
+        {transfer("NixlConnector", "kv_both")}""",
         """UCX_TLS=cuda_copy,cuda_ipc,tcp UCX_CUDA_IPC_ENABLE_MNNVL=y UCX_MEMTYPE_CACHE=n
         UCX_MEMTYPE_REG_WHOLE=n NCCL_P2P_LEVEL=NVL TORCH_SYMMMEM=NVSHMEM
         DYN_REQUEST_PLANE_CODEC=msgpack NCCL_CUMEM_ENABLE=1 NCCL_MNNVL_ENABLE=1 NCCL_NVLS_ENABLE=1
         VLLM_USE_NCCL_SYMM_MEM=1 VLLM_SERVER_DEV_MODE=1 TILELANG_CLEANUP_TEMP_FILES=1""",
-        NIXL | BOTH
+        NIXL
+        | BOTH
         | because(ONE, "tensor-parallel-size pipeline-parallel-size")
-        | because("Dynamo's frontend parses there", "tool-call-parser reasoning-parser enable-auto-tool-choice")
+        | because(
+            "Dynamo's frontend parses there",
+            "tool-call-parser reasoning-parser enable-auto-tool-choice",
+        )
         | {"DYN_REQUEST_PLANE_CODEC": "it is Dynamo's"}
         | {"VLLM_SERVER_DEV_MODE": "it opens routes that change the engine, with no key"},
     )
@@ -351,6 +389,13 @@ def gb200(role):
 
 
 def published(name, role):
+    if name.endswith("-kvferry"):
+        recipe = published(name.removesuffix("-kvferry"), role)
+        keys = "kv-transfer-config.kv_connector kv-transfer-config.kv_connector_module_path"
+        if "--enable-sleep-mode" in recipe.flags:
+            reason = "it is there for memory that NVLink can export, as the extensible cache's is"
+            recipe = recipe.plus(differences={"enable-sleep-mode": reason})
+        return recipe.plus(differences=because("it is our connector", keys))
     base = name.removesuffix("-stock")
     match base.split("-"):
         case [model, "mi300x" | "mi355x" as hardware, ep]:

@@ -38,7 +38,10 @@ def test_a_site_extends_the_catalog(tmp_path):
         "presets: [{when: {hardware: l40s, role: decode}, engine: {seed: 7}}]\n"
     )
     plan = planned(HEAD.replace("h200", "l40s") + SPLIT, site=f"catalog: {tmp_path}")
-    assert [flags_of(plan[f"{role}-0"]).get("seed") for role in ("prefill", "decode")] == [None, "7"]
+    assert [flags_of(plan[f"{role}-0"]).get("seed") for role in ("prefill", "decode")] == [
+        None,
+        "7",
+    ]
 
 
 @pytest.mark.parametrize(

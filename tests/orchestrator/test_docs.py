@@ -22,7 +22,9 @@ def rules():
         number = re.fullmatch(r"R(\d+)", rule.id)
         return (1, int(number[1]), "") if number else (0, min(rule.stage, 2), rule.id)
 
-    return table(("Id", "What must hold"), *((f"`{r.id}`", r.summary) for r in sorted(RULES, key=order)))
+    return table(
+        ("Id", "What must hold"), *((f"`{r.id}`", r.summary) for r in sorted(RULES, key=order))
+    )
 
 
 def recipes():
@@ -31,7 +33,9 @@ def recipes():
         result = run_checks(name, None)
         setup = result.setup
         if setup.is_accelerated:
-            rows.append((f"`{name}`", setup.build.name, setup.connector or "none", len(result.plan.hosts)))
+            rows.append(
+                (f"`{name}`", setup.build.name, setup.connector or "none", len(result.plan.hosts))
+            )
     return table(*rows)
 
 

@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[2]
 SITE = ROOT / "configs/sites/one-gpu.yaml"
 NUM_TOKENS = 32_768
 VARIANTS = {
-    "planned": {"connector": "nixl"},
+    "default": {},
+    "nixl": {"connector": "nixl"},
     "stock": {"connector": "nixl", "decode": {"env": {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": None}}},
 }
 
@@ -53,8 +54,11 @@ def deployments(tmp_path_factory):
 
 def transfer_totals(engine_url):
     page = httpx.get(f"{engine_url}/metrics").text
-    names = ("xfer_time_seconds", "bytes_transferred")
-    return [float(re.search(rf"vllm:nixl_{name}_sum\S* (\S+)", page)[1]) for name in names]
+    names = (
+        "nixl_xfer_time_seconds_sum|kvferry_load_seconds_sum",
+        "nixl_bytes_transferred_sum|kvferry_bytes_total",
+    )
+    return [sum(map(float, re.findall(rf"^vllm:(?:{n})\S* (\S+)", page, re.M))) for n in names]
 
 
 def hand_off(urls, seed):
@@ -74,15 +78,15 @@ def hand_off(urls, seed):
 def test_a_long_handoff_takes_the_fast_path_with_nothing_set(deployments):
     best_s = {}
     for name, urls in deployments.items():
-        runs = [hand_off(urls, seed) for seed in range(3 if name == "planned" else 2)]
+        runs = [hand_off(urls, seed) for seed in range(2 if name == "stock" else 3)]
         print(name, [f"{size / 1e6:.0f} MB in {1e3 * seconds:.0f} ms" for seconds, size in runs])
         assert all(size > 1.7e9 for _, size in runs)
         best_s[name] = min(seconds for seconds, _ in runs)
-    assert best_s["planned"] < best_s["stock"] / 10
+    assert max(best_s["default"], best_s["nixl"]) < best_s["stock"] / 10
 
 
 def test_the_cache_holds_as_many_tokens_as_vllm_reports(deployments):
-    reported = re.search(r"KV cache size: ([\d,]+) tokens", deployments["planned"]["log"])[1]
+    reported = re.search(r"KV cache size: ([\d,]+) tokens", deployments["default"]["log"])[1]
     report = kvferry("check", ROOT / "benchmarks/slim-glm.yaml", "--site", SITE, "--json")
     computed = json.loads(report.stdout)["memory"]["decode"]["pool_tokens"]
     print(f"vLLM reports {reported} tokens; computed {computed:,}")

@@ -15,7 +15,9 @@ RECIPES = [name for name in shipped.topologies() if name not in ("demo", "sim")]
 
 def leaves(name, value):
     if isinstance(value, dict):
-        return {k: v for key, item in value.items() for k, v in leaves(f"{name}.{key}", item).items()}
+        return {
+            k: v for key, item in value.items() for k, v in leaves(f"{name}.{key}", item).items()
+        }
     return {name: value}
 
 

@@ -31,6 +31,7 @@ def whole(model, hardware, pool, **top):
 
 H200 = split(GLM, "h200", {"tp": 8}, connector="nixl")
 B200 = H200 | {"hardware": "b200"}
+OURS = H200 | {"connector": "kvferry"}
 PUSH = H200 | {"connector": "nixl-push"}
 AMD = split(GLM, "mi355x", {"dp": 8, "ep": True}, connector="moriio")
 AMD_TP = split(GLM, "mi355x", {"tp": 8, "engine": {"block-size": 64}}, connector="moriio")
@@ -103,22 +104,46 @@ CASES = [
     Case("dp-ranks", H200, d(tp=4, dp=3), d(tp=4, dp=6)),
     Case("ports", SMALL, top({"port": 9000}), d({"port": 9000})),
     Case("router-address", H200, {"router": {"host": "localhost"}}, {"router": {"host": "::"}}),
-    Case("shared-device", SMALL, top({UTIL: 0.6}), top({UTIL: 0.5}), site="{devices: 1, engines_per_device: 2}"),
+    Case(
+        "shared-device",
+        SMALL,
+        top({UTIL: 0.6}),
+        top({UTIL: 0.5}),
+        site="{devices: 1, engines_per_device: 2}",
+    ),
     Case("R1", NPU, a(dp=8), site="target: local"),
     warns("R1", NPU, a(dp=2), a(tp=8, dp=2)),
-    Case("R2", NPU, top({"api-server-count": 4}), merged(top({"api-server-count": 4}), a(tp=16, dp=1))),
+    Case(
+        "R2",
+        NPU,
+        top({"api-server-count": 4}),
+        merged(top({"api-server-count": 4}), a(tp=16, dp=1)),
+    ),
     Case("R4", AMD | {"build": "mad-pr176", "image": "mine:1"}, EP32, p(dp=16) | d(dp=16)),
-    warns("R4", AMD | EP32, {"build": "vllm-0.26.0"} | p(ep=True, dp=32), {"build": "mad-094820b5d"}),
+    warns(
+        "R4", AMD | EP32, {"build": "vllm-0.26.0"} | p(ep=True, dp=32), {"build": "mad-094820b5d"}
+    ),
     Case("R5", AMD | {"build": "vllm-0.23.0"}, {"patches": "none"}, {"patches": "auto"}),
     warns("R5", AMD, {"image": "mine:1"}, {"image": "mine:1", "build": "vllm-0.24.0"}),
     Case("R6", H200, d({"kv-cache-dtype": "auto"}), d({"kv-cache-dtype": "fp8_ds_mla"})),
     Case("R6", B200, d({"kv-cache-dtype": "fp8_ds_mla"}), d({"kv-cache-dtype": "fp8_e4m3"})),
-    Case("R6", H200, d({SPEC: MTP}), d({SPEC: MTP}) | p({SPEC: MTP | {"num_speculative_tokens": 1}})),
-    Case("R6", H200, d({SPEC: {"method": "eagle3", "model": "a/draft"}}), d({SPEC: {"method": "ngram"}})),
+    Case(
+        "R6", H200, d({SPEC: MTP}), d({SPEC: MTP}) | p({SPEC: MTP | {"num_speculative_tokens": 1}})
+    ),
+    Case(
+        "R6",
+        H200,
+        d({SPEC: {"method": "eagle3", "model": "a/draft"}}),
+        d({SPEC: {"method": "ngram"}}),
+    ),
     Case("R6", H200, d({"spec-method": "mtp"}), top({"spec-method": "mtp"})),
     Case("R6", merged(V41_SPLIT, top({SPEC: DSPARK})), p({SPEC: {"num_speculative_tokens": 1}})),
-    Case("R7", H200, env(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"),
-         env(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") | top({"enable-sleep-mode": True})),
+    Case(
+        "R7",
+        H200,
+        env(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"),
+        env(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") | top({"enable-sleep-mode": True}),
+    ),
     Case("R7", AMD, env(PYTORCH_HIP_ALLOC_CONF="expandable_segments:True")),
     warns("R8", AMD, d({BATCH: 4096}), p({BATCH: 4096})),
     warns("R8", AMD, d({"enforce-eager": True}), p({"enforce-eager": True})),
@@ -130,14 +155,35 @@ CASES = [
     Case("R12", RTX, {"patches": "none"}, {"patches": "none", "build": "b12x-df8ad3b-mtpdcpfix"}),
     Case("R12", RTX, {"patches": ["auto", "mtp-topk"]}, {"patches": ["mtp-topk-scores"]}),
     warns("R12", AMD, {"patches": ["rocm-invalid-token"]}),
-    warns("R13", RTX, top({SEQS: 8, "max-cudagraph-capture-size": 31}), top({SEQS: 8, "max-cudagraph-capture-size": 32})),
+    warns(
+        "R13",
+        RTX,
+        top({SEQS: 8, "max-cudagraph-capture-size": 31}),
+        top({SEQS: 8, "max-cudagraph-capture-size": 32}),
+    ),
     Case("R14", V41, top({BATCH: 16384}), top({BATCH: 16384, LEN: 65536})),
     Case("R14", V41, top({SEQS: 8}), top({SEQS: 16})),
-    Case("R15", NPU, env(LD_PRELOAD="/usr/lib/aarch64-linux-gnu/libjemalloc.so.2"), {"image": "ascend/vllm-ascend:v0.23.0rc1-a3"}),
+    Case(
+        "R15",
+        NPU,
+        env(LD_PRELOAD="/usr/lib/aarch64-linux-gnu/libjemalloc.so.2"),
+        {"image": "ascend/vllm-ascend:v0.23.0rc1-a3"},
+    ),
     Case("R16", NPU_SPLIT, p(transfer(kv_port=30000)), p(transfer(kv_port=36500))),
-    warns("R17", H200, {}, site="{target: slurm, hosts: [a, b]}", near_site="{target: slurm, hosts: [a, b], interface: eth0}"),
+    warns(
+        "R17",
+        H200,
+        {},
+        site="{target: slurm, hosts: [a, b]}",
+        near_site="{target: slurm, hosts: [a, b], interface: eth0}",
+    ),
     Case("R18", NPU | {"ready_timeout": "40m"}, a(tp=16, dp=1)),
-    Case("R18", H200, env(VLLM_ENGINE_READY_TIMEOUT_S=7200), env(VLLM_ENGINE_READY_TIMEOUT_S=7200) | {"ready_timeout": "2h"}),
+    Case(
+        "R18",
+        H200,
+        env(VLLM_ENGINE_READY_TIMEOUT_S=7200),
+        env(VLLM_ENGINE_READY_TIMEOUT_S=7200) | {"ready_timeout": "2h"},
+    ),
     Case("R21", H200, {"image": "PRLINK_PLACEHOLDER"}),
     Case("R21", H200, top({"download-dir": "<models>/x"}), top({"chat-template": "<s>"})),
     Case("R21", H200, env(PEER="10.xx.xx.1"), env(NOTE="$(date) a <b>c</b>")),
@@ -155,22 +201,70 @@ CASES = [
     Case("scrambled-dcp", H200, d(dcp=8) | top({I: 1}), p(dcp=8) | d(dcp=8) | top({I: 1})),
     Case("scrambled-dcp", H200, p({I: 1}, dcp=8) | d(dcp=8), p({I: 1}) | d(dcp=8)),
     Case("scrambled-dcp", PUSH, d({I: 64}, dcp=8), p(dcp=8) | d(dcp=8)),
+    Case("scrambled-dcp", merged(H200, d({I: 1}, dcp=8)), {}, {"connector": "kvferry"}),
+    Case(
+        "kvferry-features",
+        OURS,
+        top({"enable-sleep-mode": True}),
+        top({"enable-sleep-mode": False}),
+    ),
+    Case("kvferry-features", OURS, top(extra(backends=["UCX"])), top(extra(staging_mib=64))),
+    Case("kvferry-features", OURS, top(transfer(enable_kv_checksum=True))),
+    Case(
+        "kvferry-features",
+        OURS | {"hardware": "gb200"},
+        top({"block-size": 128}),
+        top({"block-size": 64}),
+    ),
+    Case(
+        "whole-pages",
+        merged(OURS | {"hardware": "b200"}, d(dcp=4)),
+        top({"kv-cache-dtype": "nvfp4_ds_mla"}),
+    ),
+    Case("whole-pages", AMD_TP | {"connector": "kvferry"}, d({I: 1}, dcp=8), d({I: 64}, dcp=8)),
+    Case("whole-pages", AMD_TP | {"connector": "kvferry"}, d({"block-size": 128})),
+    Case("pipeline", OURS, d(pp=2), p(pp=2)),
     Case("block-size", H200, d({"block-size": 128}), d({"block-size": 64})),
-    Case("block-size", merged(SMALL, p({"block-size": 32})), d({"block-size": 16}), d({"block-size": 64})),
+    Case(
+        "block-size",
+        merged(SMALL, p({"block-size": 32})),
+        d({"block-size": 16}),
+        d({"block-size": 64}),
+    ),
     Case("pipeline", H200, d(pp=2), p(pp=2)),
     Case("pipeline", V4, p(pp=2), p(dp=2)),
     Case("moriio-layout", AMD_TP, d({I: 1}, dcp=8), d({I: 64}, dcp=8)),
     Case("moriio-layout", merged(AMD_TP, d(dcp=8)), {"connector": "moriio-read"}),
     Case("moriio-layout", merged(V4_AMD, top({SPEC: MTP})), {}, {"connector": "moriio-read"}),
     Case("moriio-layout", V4_AMD | {"model": "DeepSeek-V4.1-Flash"}, {"connector": "moriio-read"}),
-    Case("transfer-config", H200, top(transfer(kv_connector="MoRIIOConnector")), top(transfer(kv_connector="NixlConnector", kv_role="kv_both"))),
+    Case(
+        "transfer-config",
+        H200,
+        top(transfer(kv_connector="MoRIIOConnector")),
+        top(transfer(kv_connector="NixlConnector", kv_role="kv_both")),
+    ),
     Case("transfer-config", AMD, top(extra(read_mode=True)), {"connector": "moriio-read"}),
-    Case("transfer-config", H200, top(transfer(kv_role="kv_producer")), p(transfer(kv_role="kv_producer"))),
-    Case("transfer-config", NPU_SPLIT, top(extra(decode={"dp_size": 16})), top(extra(decode={"dp_size": 4}))),
+    Case(
+        "transfer-config",
+        H200,
+        top(transfer(kv_role="kv_producer")),
+        p(transfer(kv_role="kv_producer")),
+    ),
+    Case(
+        "transfer-config",
+        NPU_SPLIT,
+        top(extra(decode={"dp_size": 16})),
+        top(extra(decode={"dp_size": 4})),
+    ),
     Case("push-nodes", PUSH, p(dp=2), p({"data-parallel-hybrid-lb": True}, dp=2)),
     Case("build", V41, {"build": "vllm-0.26.0"}, {"build": "vllm-nightly-0961bbae"}),
     Case("build", AMD, {"build": "mad-pr176"}, {"build": "mad-pr176", "image": "mine:1"}),
-    warns("build", H200, {"image": "mine:1"}, {"image": "mirror.example/vllm/vllm-openai:v0.36.0-cu129"}),
+    warns(
+        "build",
+        H200,
+        {"image": "mine:1"},
+        {"image": "mirror.example/vllm/vllm-openai:v0.36.0-cu129"},
+    ),
     Case("quantization", V4, {"model": "DeepSeek-V4-Flash-W8A8"}),
     warns("quantization", H200 | {"model": "GLM-5.2-NVFP4"}, {}, {"hardware": "b200"}),
     Case("model-shape", H200, d(tp=24), d(tp=16)),
@@ -179,12 +273,44 @@ CASES = [
     Case("limits", split(V3, "b200", {"tp": 8}), top({LEN: 163841}), top({LEN: 163840})),
     Case("limits", H200, d({BATCH: 32, SEQS: 64}), d({BATCH: 64, SEQS: 64})),
     Case("weights", H200, d(tp=4), d(tp=4, dp=2)),
-    Case("context-fits", merged(AMD | {"hardware": "mi300x"}, top({UTIL: 0.8})), top({LEN: "1M"}), top({LEN: 65536})),
-    warns("context-fits", merged(AMD | {"hardware": "mi300x"}, top({UTIL: 0.8})), top({LEN: "900k"}), top({LEN: "auto"})),
+    Case(
+        "context-fits",
+        merged(AMD | {"hardware": "mi300x"}, top({UTIL: 0.8})),
+        top({LEN: "1M"}),
+        top({LEN: 65536}),
+    ),
+    warns(
+        "context-fits",
+        merged(AMD | {"hardware": "mi300x"}, top({UTIL: 0.8})),
+        top({LEN: "900k"}),
+        top({LEN: "auto"}),
+    ),
     Case("secret", H200, env(HF_TOKEN="hf_abc"), env(HF_TOKEN_PATH="/run/token")),
-    Case("site-target", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {}, {}, "warning", "{target: docker, gres: x}", "target: docker"),
-    Case("site-target", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {}, {}, "error", "{target: slurm, mounts: 'pvc/a:/a'}", "target: slurm"),
-    Case("time-limit", whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}), {"ready_timeout": "2h"}, {"ready_timeout": "1h"}, site="{target: slurm, time_limit: 2h}"),
+    Case(
+        "site-target",
+        whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}),
+        {},
+        {},
+        "warning",
+        "{target: docker, gres: x}",
+        "target: docker",
+    ),
+    Case(
+        "site-target",
+        whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}),
+        {},
+        {},
+        "error",
+        "{target: slurm, mounts: 'pvc/a:/a'}",
+        "target: slurm",
+    ),
+    Case(
+        "time-limit",
+        whole(GLM, "h200", {"tp": 8}) | top({LEN: 8192}),
+        {"ready_timeout": "2h"},
+        {"ready_timeout": "1h"},
+        site="{target: slurm, time_limit: 2h}",
+    ),
 ]
 
 
@@ -228,3 +354,14 @@ def test_a_misspelt_flag_gets_a_suggestion_on_stock_and_on_a_fork():
     for base in (H200, RTX):
         (finding,) = outcome(json.dumps(base | {"args": ["--kv-cache-type=fp8"]})).findings
         assert "did you mean `kv-cache-dtype`?" in finding.fix
+
+
+@pytest.mark.parametrize("base", [H200, PUSH, H200 | {"build": "vllm-0.26.0"}])
+def test_a_layout_that_stock_would_scramble_names_our_connector(base):
+    (finding,) = outcome(json.dumps(merged(base, d({I: 1}, dcp=8)))).findings
+    assert finding.rule == "scrambled-dcp" and "use `connector: kvferry`" in finding.fix
+
+
+@pytest.mark.parametrize(("base", "default"), [(H200, "kvferry"), (AMD, "moriio")])
+def test_our_connector_is_the_default_only_where_it_is_proven(base, default):
+    assert outcome(json.dumps(base | {"connector": None})).setup.connector == default

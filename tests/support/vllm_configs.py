@@ -33,7 +33,11 @@ def pretend_to_have(hardware):
 
     for kind in ("block_fp8", "fp8", "fp4"):
         setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{kind}", lambda _: True)
-    for library in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
+    for library in (
+        "_C_stable_libtorch",
+        "vllm_flash_attn._vllm_fa2_C",
+        "vllm_flash_attn._vllm_fa3_C",
+    ):
         sys.modules.setdefault(f"vllm.{library}", mock.Mock())  # They link to the driver.
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability

@@ -84,7 +84,19 @@ class Model(Entry):
     min_vllm: Version | None = None
 
 
-Subject = Literal["platform", "hardware", "arch", "build", "image", "model", "family", "connector", "role", "tp", "trait"]
+Subject = Literal[
+    "platform",
+    "hardware",
+    "arch",
+    "build",
+    "image",
+    "model",
+    "family",
+    "connector",
+    "role",
+    "tp",
+    "trait",
+]
 
 
 class Preset(EngineOptions):

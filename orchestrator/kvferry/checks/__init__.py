@@ -9,6 +9,7 @@ from kvferry.checks import (
     launch,
     layouts,
     models,
+    own_connector,
     pair,
     placeholders,
     platforms,
@@ -28,7 +29,19 @@ from kvferry_deploy.plan import Plan
 from kvferry_router.record import Role
 
 __all__ = ["RULES", "Outcome", "check"]
-_RULE_MODULES = (builds, flags, launch, layouts, models, pair, platforms, shapes, sites, transfer)
+_RULE_MODULES = (
+    builds,
+    flags,
+    launch,
+    layouts,
+    models,
+    own_connector,
+    pair,
+    platforms,
+    shapes,
+    sites,
+    transfer,
+)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,11 @@ def build_is_known(setup: Setup) -> Iterator[Finding]:
     if setup.is_accelerated and setup.image is None and not setup.is_local:
         cause = f"the build {build.name} has no public image."
         yield Finding(_at_build(setup), cause, "give yours as `image`.")
-    if setup.image and not setup.image.base and (setup.image.sources or setup.image.pip or setup.image.apt or not setup.image.name):
+    if (
+        setup.image
+        and not setup.image.base
+        and (setup.image.sources or setup.image.pip or setup.image.apt or not setup.image.name)
+    ):
         yield Finding(setup.at("image"), "the image has no `base` to build on.", "give one.")
     if entry and entry.min_vllm and release(build.vllm) < release(entry.min_vllm):
         cause = f"{entry.name} needs vLLM {entry.min_vllm}, and {build.name} is {build.vllm}."
@@ -57,7 +61,11 @@ def every_cache_is_sent(setup: Setup) -> Iterator[Finding]:
     """MoRIIO moves the indexer cache as well as the MLA cache. An error on `vllm-0.23.0` without
     its patches; a warning on a build that the catalog does not know."""
     build = setup.build
-    if setup.connector not in MORIIO or not setup.model.has_indexer or "moriio-indexer" in build.fixes:
+    if (
+        setup.connector not in MORIIO
+        or not setup.model.has_indexer
+        or "moriio-indexer" in build.fixes
+    ):
         return
     if "moriio-indexer" not in build.lacks:
         cause = "before vLLM 0.24.0 MoRIIO leaves out the indexer cache, and this build may too."
@@ -74,9 +82,15 @@ def moriio_finds_the_right_rank(setup: Setup) -> Iterator[Finding]:
     is_old = setup.build.stock and release(setup.build.vllm) < (0, 27)
     fix = "use the build mad-094820b5d or vllm-0.36.0."
     for prefill, decode in setup.pairs if is_old and setup.connector in MORIIO else ():
-        wide = [p for p in (prefill, decode) if p.dp > 1 and p.devices_per_replica > (setup.devices_per_node or 0)]
+        wide = [
+            p
+            for p in (prefill, decode)
+            if p.dp > 1 and p.devices_per_replica > (setup.devices_per_node or 0)
+        ]
         if setup.connector == "moriio-read" and prefill.dp > 1:
-            cause = f"{setup.build.name} would read every cache from prefill's rank 0, with no error."
+            cause = (
+                f"{setup.build.name} would read every cache from prefill's rank 0, with no error."
+            )
             yield Finding(prefill.at("data-parallel-size"), cause, fix)
         elif wide:
             cause = f"{setup.build.name} cannot notify the ranks on {wide[0].role}'s other nodes."
@@ -89,7 +103,9 @@ def b12x_drafts_under_dcp(setup: Setup) -> Iterator[Finding]:
     switches are a warning."""
     for pool in setup.pools.values():
         for name in _B12X_SWITCHES:
-            needs_it = setup.build.name.startswith("b12x") and pool.dcp > 1 and pool.drafter == "mtp"
+            needs_it = (
+                setup.build.name.startswith("b12x") and pool.dcp > 1 and pool.drafter == "mtp"
+            )
             if needs_it and pool.env.get(name) != "1":
                 cause = f"MTP under DCP on {setup.build.name} needs {name}=1."
                 yield Finding(pool.at(name, DCP), cause, "remove it from `env`; it is the default.")

@@ -6,6 +6,7 @@ from kvferry.checks.registry import rule
 from kvferry.findings import Finding, Location
 from kvferry.memory import cache
 from kvferry.setup.types import Pool, Setup
+from kvferry_connectors.layout import PROVEN_PLANE_BYTES, Sharding, blocks_line_up
 
 NIXL, MORIIO = ("nixl", "nixl-push"), ("moriio", "moriio-read")
 INTERLEAVE = ("dcp-kv-cache-interleave-size", "cp-kv-cache-interleave-size")
@@ -22,23 +23,37 @@ def interleave(setup: Setup, pool: Pool) -> int | None:
     """Tokens in a row on one DCP rank. None means a whole block."""
     old, new = (pool.flags.integer(name) for name in INTERLEAVE)
     size = old if old and old > 1 else new
-    is_automatic = setup.connector in ("nixl", "kvferry") or (
-        setup.connector in MORIIO and not pool.speculation
-    )
+    is_automatic = setup.connector == "nixl" or (setup.connector in MORIIO and not pool.speculation)
     if size is None and not (is_automatic and setup.build.vllm == "0.36.0"):
         size = 1
     return None if pool.dcp == 1 or size == block_size(setup, pool) else size
 
 
-def _spread(setup: Setup, pool: Pool) -> str:
+def spread(setup: Setup, pool: Pool) -> str:
     if pool.dcp == 1:
         return f"{pool.role} has no DCP"
     return f"{pool.role} has DCP {pool.dcp} with interleave {interleave(setup, pool) or 'a block'}"
 
 
+def lines_up(setup: Setup, prefill: Pool, decode: Pool) -> bool:
+    block = block_size(setup, decode) or 0
+    ours, theirs = (Sharding(p.dcp, interleave(setup, p) or block) for p in (prefill, decode))
+    return blocks_line_up(ours, theirs, block)
+
+
+def has_proven_pages(setup: Setup, pool: Pool) -> bool:
+    """Whether our connector knows where each row is in a page, and so can deal rows anew."""
+    if setup.platform.name != "cuda":
+        return not setup.is_accelerated
+    records = {("mla", cache.record_bytes(setup, pool)), ("indexer", cache.indexer_bytes(pool))}
+    return not setup.model.is_mla or records <= PROVEN_PLANE_BYTES.keys()
+
+
 def _refusal(setup: Setup, at: Location, cause: str, fix: str) -> Finding:
-    if "kvferry" in setup.build.platforms[setup.platform.name].connectors:
-        fix = f"use `connector: kvferry`, which handles this; or {fix}"
+    if has_proven_pages(setup, setup.pools["prefill"]):
+        is_offered = "kvferry" in setup.build.platforms[setup.platform.name].connectors
+        build = "" if is_offered else " on vLLM 0.36.0"
+        fix = f"use `connector: kvferry`{build}, which handles this; or {fix}"
     return Finding(at, cause, fix)
 
 
@@ -55,7 +70,9 @@ def dcp_is_possible(setup: Setup) -> Iterator[Finding]:
             cause = f"DCP {pool.dcp} splits the TP ranks, and does not divide TP {pool.tp}."
             yield Finding(pool.at(DCP), cause, "make `tp` a multiple of `dcp`.")
         elif setup.connector == "nixl" and pool.dcp != ranks:
-            cause = f"NIXL needs DCP to be 1 or all of TP, and {pool.role} has {pool.dcp} of {ranks}."
+            cause = (
+                f"NIXL needs DCP to be 1 or all of TP, and {pool.role} has {pool.dcp} of {ranks}."
+            )
             yield Finding(pool.at(DCP), cause, f"set `dcp: {ranks}`.")
         elif setup.connector == "nixl" and setup.model.config and not setup.model.is_mla:
             yield Finding(pool.at(DCP), "NIXL takes DCP only with MLA models.", "remove `dcp`.")
@@ -73,7 +90,7 @@ def speculation_suits_the_interleave(setup: Setup) -> Iterator[Finding]:
             continue
         size = interleave(setup, pool) or block_size(setup, pool)
         if size != 1 and (backend := cache.sparse_backend(setup, pool)) != "FLASHMLA_SPARSE":
-            cause = f"{backend} cannot speculate when {_spread(setup, pool)}."
+            cause = f"{backend} cannot speculate when {spread(setup, pool)}."
             yield Finding(pool.at(*INTERLEAVE, DCP), cause, f"set `{INTERLEAVE[1]}: 1`.")
 
 
@@ -84,14 +101,19 @@ def nixl_keeps_tokens_in_order(setup: Setup) -> Iterator[Finding]:
     scrambled cache."""
     for prefill, decode in setup.pairs if setup.connector in NIXL else ():
         spreads = [(pool.dcp, interleave(setup, pool)) for pool in (prefill, decode)]
-        at, both = setup.at_either(*INTERLEAVE, DCP), f"{_spread(setup, prefill)} and {_spread(setup, decode)}"
+        at, both = (
+            setup.at_either(*INTERLEAVE, DCP),
+            f"{spread(setup, prefill)} and {spread(setup, decode)}",
+        )
         fix = "give both pools the same `dcp` and interleave."
         if spreads[0] == spreads[1]:
             continue
-        if any(size for _, size in spreads):
+        if not lines_up(setup, prefill, decode):
             cause = f"{both}. {setup.connector} would put tokens in the wrong rows, with no error."
             yield _refusal(setup, at, cause, fix)
-        elif setup.connector == "nixl-push" or max(prefill.dcp, decode.dcp) % min(prefill.dcp, decode.dcp):
+        elif setup.connector == "nixl-push" or max(prefill.dcp, decode.dcp) % min(
+            prefill.dcp, decode.dcp
+        ):
             yield _refusal(setup, at, f"{both}, which {setup.connector} refuses.", fix)
 
 
@@ -108,7 +130,9 @@ def block_sizes_pair(setup: Setup) -> Iterator[Finding]:
                 f"blocks hold {ours or 'the default number of'} tokens on prefill and "
                 f"{theirs or 'the default'} on decode, which {setup.connector} cannot pair here."
             )
-            yield _refusal(setup, setup.at_either("block-size"), cause, "give both one `block-size`.")
+            yield _refusal(
+                setup, setup.at_either("block-size"), cause, "give both one `block-size`."
+            )
 
 
 @rule("pipeline")
@@ -116,10 +140,13 @@ def pipelines_suit_the_connector(setup: Setup) -> Iterator[Finding]:
     """Only prefill has pipeline stages or prefill context parallelism, and not with V4's packed
     cache or into a DCP decode pool over NIXL pull."""
     for prefill, decode in setup.pairs:
-        for name in ("pipeline", "prefill-context") if setup.connector in NIXL else ():
+        for name in (
+            ("pipeline", "prefill-context") if setup.connector in (*NIXL, "kvferry") else ()
+        ):
             if decode.size(name) > 1:
                 flag = f"{name}-parallel-size"
-                yield Finding(decode.at(flag), f"NIXL allows `{flag}` only on prefill.", "remove it.")
+                cause = f"{setup.connector} allows `{flag}` only on prefill."
+                yield Finding(decode.at(flag), cause, "remove it.")
         is_packed = setup.model.is_compressed and setup.connector in ("nixl", *MORIIO)
         if prefill.pp > 1 and (is_packed or (setup.connector == "nixl" and decode.dcp > 1)):
             reason = "V4's blocks hold every layer" if is_packed else "decode has DCP"
@@ -136,7 +163,7 @@ def moriio_can_move_it(setup: Setup) -> Iterator[Finding]:
         spreads = [(p.dcp, interleave(setup, p), p.tp * (p.dcp > 1)) for p in (prefill, decode)]
         splits_pages = setup.model.has_indexer and interleave(setup, decode)
         if spreads[0] != spreads[1] and not (is_write and prefill.dcp == 1 and not splits_pages):
-            cause = f"{_spread(setup, prefill)} and {_spread(setup, decode)}; MoRIIO refuses that."
+            cause = f"{spread(setup, prefill)} and {spread(setup, decode)}; MoRIIO refuses that."
             fix = "give both pools the same `tp`, `dcp` and interleave."
             yield _refusal(setup, setup.at_either(*INTERLEAVE, DCP), cause, fix)
         if setup.model.family == "deepseek-v41" and not is_write:

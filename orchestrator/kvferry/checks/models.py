@@ -34,7 +34,11 @@ def model_can_be_cut_so(setup: Setup) -> Iterator[Finding]:
         if (heads := model.count("num_attention_heads")) % pool.tp:
             cause = f"TP {pool.tp} does not divide the model's {heads} attention heads."
             yield Finding(pool.at("tensor-parallel-size"), cause, "use a `tp` that does.")
-        needs_experts = ["enable-expert-parallel", Balancing.EXTERNAL.value, Balancing.MULTI_PORT.value]
+        needs_experts = [
+            "enable-expert-parallel",
+            Balancing.EXTERNAL.value,
+            Balancing.MULTI_PORT.value,
+        ]
         for flag in needs_experts if model.is_dense else ():
             if pool.flags.get(flag):
                 yield Finding(pool.at(flag), f"`{flag}` needs a model with experts.", "remove it.")
@@ -69,7 +73,9 @@ def limits_are_consistent(setup: Setup) -> Iterator[Finding]:
 
 def _budgets(setup: Setup) -> Iterator[tuple[Pool, Budget]]:
     for pool in setup.pools.values():
-        offloads = float(pool.flags.get("cpu-offload-gb", 0)) or pool.flags.integer("offload-group-size")
+        offloads = float(pool.flags.get("cpu-offload-gb", 0)) or pool.flags.integer(
+            "offload-group-size"
+        )
         if not offloads and (budget := budget_of(setup, pool)):
             yield pool, budget
 
@@ -79,11 +85,16 @@ def weights_fit(setup: Setup) -> Iterator[Finding]:
     """The weights, and a cache of a set size, fit on each device."""
     for pool, budget in _budgets(setup):
         if not budget.holds_weights:
-            fixed = f" and the cache {budget.fixed_cache_bytes / GIB:.0f}" if budget.fixed_cache_bytes else ""
+            fixed = (
+                f" and the cache {budget.fixed_cache_bytes / GIB:.0f}"
+                if budget.fixed_cache_bytes
+                else ""
+            )
             yield Finding(
                 pool.at("kv-cache-memory-bytes", "tensor-parallel-size", "data-parallel-size"),
                 f"on each {setup.hardware.name} of {pool.role}, the weights take at least "
-                f"{(budget.weight_bytes or 0) / GIB:.0f} GiB{fixed}, of {budget.usable_bytes / GIB:.0f} usable.",
+                f"{(budget.weight_bytes or 0) / GIB:.0f} GiB{fixed}, "
+                f"of {budget.usable_bytes / GIB:.0f} usable.",
                 "spread them with a larger `tp`, `dp` or `pp`, or use a smaller quantization.",
             )
 
@@ -95,7 +106,13 @@ def longest_request_fits(setup: Setup) -> Iterator[Finding]:
     for pool, budget in _budgets(setup):
         likely, best = budget.pool_tokens(), budget.pool_tokens(LEAST_OVERHEAD_BYTES)
         needed = budget.max_tokens
-        if likely is None or best is None or not needed or likely >= needed or not budget.holds_weights:
+        if (
+            likely is None
+            or best is None
+            or not needed
+            or likely >= needed
+            or not budget.holds_weights
+        ):
             continue
         assert budget.token_bytes is not None
         yield Finding(
@@ -114,7 +131,9 @@ def v41_has_room_for_its_indexer(setup: Setup) -> Iterator[Finding]:
     B200 at TP2 `max-num-seqs` is at least 16."""
     for pool, budget in _budgets(setup) if setup.model.family == "deepseek-v41" else ():
         if budget.holds_weights and (budget.cache_bytes(LEAST_OVERHEAD_BYTES) or 1) < 0:
-            cause = f"the indexer's scores take {budget.logits_bytes / GIB:.0f} GiB, and do not fit."
+            cause = (
+                f"the indexer's scores take {budget.logits_bytes / GIB:.0f} GiB, and do not fit."
+            )
             at = pool.at("max-num-batched-tokens", "max-model-len")
             yield Finding(at, cause, "lower `max-num-batched-tokens` or `max-model-len`.")
         num_seqs = pool.flags.integer("max-num-seqs") or V41_LEAST_SEQS

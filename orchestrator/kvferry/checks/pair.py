@@ -39,7 +39,9 @@ def _cache_settings(setup: Setup, pool: Pool) -> dict[str, Any]:
         settings["attention-backend"] = cache.sparse_backend(setup, pool)
         if cache.record_bytes(setup, pool) == cache.PACKED_MLA_BYTES["fp8_ds_mla"]:
             settings["kv-cache-dtype"] = "fp8_ds_mla"
-    settings["indexer_kv_dtype"] = pool.flags.section("attention-config").get("indexer_kv_dtype", "fp8")
+    settings["indexer_kv_dtype"] = pool.flags.section("attention-config").get(
+        "indexer_kv_dtype", "fp8"
+    )
     return settings
 
 
@@ -67,7 +69,9 @@ def caches_agree(setup: Setup) -> Iterator[Finding]:
         sides = [_cache_settings(setup, pool) for pool in (prefill, decode)]
         yield from _differences(setup, sides, "decode cannot use the caches that it is sent")
         drafters = [
-            f"{pool.drafter} {pool.speculation.get('model') or ''}".strip() if pool.drafter else "none"
+            f"{pool.drafter} {pool.speculation.get('model') or ''}".strip()
+            if pool.drafter
+            else "none"
             for pool in (prefill, decode)
         ]
         at = setup.at_either(*_SPECULATION)
@@ -113,5 +117,7 @@ def contexts_agree(setup: Setup) -> Iterator[Finding]:
     for prefill, decode in setup.pairs:
         ours, theirs = context_tokens(setup, prefill), context_tokens(setup, decode)
         if ours and theirs and ours < theirs:
-            cause = f"prefill takes {ours:,} tokens and decode {theirs:,}; longer prompts will fail."
+            cause = (
+                f"prefill takes {ours:,} tokens and decode {theirs:,}; longer prompts will fail."
+            )
             yield warning(prefill.at("max-model-len"), cause, "give both the same `max-model-len`.")

@@ -55,8 +55,12 @@ def mori_decode_is_lean(setup: Setup) -> Iterator[Finding]:
         if not str(decode.flags.get("all2all-backend")).startswith("mori"):
             continue
         flag = "max-num-batched-tokens"
-        if (size := decode.flags.integer(flag) or default_batch_tokens(setup)) > MORI_DECODE_BATCH_TOKENS:
-            cause = f"`{flag}` is {size}, and MoRI sends a buffer of that width at each decode step."
+        if (
+            size := decode.flags.integer(flag) or default_batch_tokens(setup)
+        ) > MORI_DECODE_BATCH_TOKENS:
+            cause = (
+                f"`{flag}` is {size}, and MoRI sends a buffer of that width at each decode step."
+            )
             yield warning(decode.at(flag), cause, f"use {MORI_DECODE_BATCH_TOKENS} or less.")
         if not _has_graphs(decode):
             cause = "decode on MoRI is about four times slower without graphs."
@@ -123,5 +127,8 @@ def one_readiness_budget(setup: Setup) -> Iterator[Finding]:
             cause = f"{name} is {own_s} s, while the deployment waits {budget_s:g} s."
             yield Finding(pool.at(name), cause, "remove it; `ready_timeout` sets every wait.")
         if budget_s < pool.cold_start_s:
-            cause = f"`ready_timeout` is {budget_s:g} s, and a cold start is known to take {pool.cold_start_s:g} s."
+            cause = (
+                f"`ready_timeout` is {budget_s:g} s, "
+                f"and a cold start is known to take {pool.cold_start_s:g} s."
+            )
             yield Finding(setup.at("ready_timeout"), cause, "raise it, or remove it.")

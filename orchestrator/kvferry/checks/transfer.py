@@ -34,7 +34,9 @@ def config_suits_the_connector(setup: Setup) -> Iterator[Finding]:
         is_push = "Push" in name or options.get("transfer_mode") == "push"
         is_read = str(options.get("read_mode")).lower() in ("true", "1")
         is_other = not name.startswith(_CLASS_PREFIXES.get(setup.connector or "", "MoRIIO"))
-        is_other |= (setup.connector == "kvferry") != ("kvferry" in str(config.get("kv_connector_module_path")))
+        is_other |= (setup.connector == "kvferry") != (
+            "kvferry" in str(config.get("kv_connector_module_path"))
+        )
         modes = (setup.connector == "nixl-push", setup.connector == "moriio-read")
         if (is_other and name != "MultiConnector") or (is_push, is_read) != modes:
             cause = f"`{CONFIG}` asks for another connector or mode than {setup.connector}."
@@ -43,7 +45,9 @@ def config_suits_the_connector(setup: Setup) -> Iterator[Finding]:
             cause = f"`kv_role` is {shown(config['kv_role'])} in the {pool.role} pool."
             yield Finding(at, cause, "remove it; the pool decides it.")
         if "engine_id" in config:
-            cause = "a fixed `engine_id` would let a peer mistake a restarted engine for the old one."
+            cause = (
+                "a fixed `engine_id` would let a peer mistake a restarted engine for the old one."
+            )
             yield Finding(at, cause, "remove it; each start gets its own.")
         for role, other in setup.pools.items() if setup.connector == "mooncake" else ():
             real = {"dp_size": other.dp, "tp_size": other.tp}
@@ -59,11 +63,13 @@ def memory_stays_put(setup: Setup) -> Iterator[Finding]:
     vLLM's cumem allocator holds the cache on CUDA."""
     platform = setup.platform.name
     for pool in setup.pools.values() if setup.connector and platform in ("cuda", "rocm") else ():
-        if platform == "cuda" and any(pool.flags.get(f"enable-{n}") for n in ("cumem-allocator", "sleep-mode")):
+        if platform == "cuda" and any(
+            pool.flags.get(f"enable-{n}") for n in ("cumem-allocator", "sleep-mode")
+        ):
             continue
         for name in _ALLOCATOR_VARIABLES:
             if "expandable_segments:true" in pool.env.get(name, "").lower().replace(" ", ""):
-                cause = f"{name} has expandable_segments:True, which moves memory that is registered for transfers."
+                cause = f"{name} has expandable_segments:True, which moves registered memory."
                 yield Finding(pool.at(name), cause, "set `expandable_segments:False`.")
 
 

@@ -83,7 +83,7 @@ def _converse(url: str, key: str | None, decode_url: str, model: str, question: 
         raise DeployError(f"{decode} answered, but its metrics show no KV transfer.")
     typer.echo(
         f"\nHandoff:  {prefill} computed the prompt. By its own metrics, {decode} received the KV "
-        f"cache of {moved} of the {prompt_tokens} tokens over NIXL, and wrote the answer.\n"
+        f"cache of {moved} of the {prompt_tokens} tokens through NIXL, and wrote the answer.\n"
     )
 
 

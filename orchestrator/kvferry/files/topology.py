@@ -50,7 +50,9 @@ class Topology(EngineOptions):
     )
     model: str = Field(min_length=1, description="A catalog name, a hub id or a folder.")
     hardware: str = Field(description="A catalog name. `cpu` and `sim` need no accelerator.")
-    image: ImageOrName | None = Field(None, description="The engines' image, on targets that run images.")
+    image: ImageOrName | None = Field(
+        None, description="The engines' image, on targets that run images."
+    )
     build: str | None = Field(None, description="The engine build, if the image does not say.")
     connector: Connector | None = Field(None, description="What moves the KV cache.")
     patches: Words = Field(["auto"], description="`auto`, `none` or the ids of engine patches.")

@@ -40,7 +40,9 @@ class Budget:
     def pool_tokens(self, overhead_bytes: int = TYPICAL_OVERHEAD_BYTES) -> int | None:
         """In one DP rank's cache."""
         room = self.cache_bytes(overhead_bytes)
-        return None if room is None or not self.token_bytes else max(int(room / self.token_bytes), 0)
+        return (
+            None if room is None or not self.token_bytes else max(int(room / self.token_bytes), 0)
+        )
 
     def describe(self) -> dict[str, Any]:
         def gib(size: float | None) -> float | None:

@@ -41,13 +41,22 @@ def record_bytes(setup: Setup, pool: Pool) -> int:
     if not model.is_mla and not model.has_indexer:
         heads = model.count("num_attention_heads")
         head_size = model.count("head_dim") or model.count("hidden_size") // (heads or 1)
-        return 2 * max((model.count("num_key_value_heads") or heads) // pool.tp, 1) * head_size * element
+        return (
+            2
+            * max((model.count("num_key_value_heads") or heads) // pool.tp, 1)
+            * head_size
+            * element
+        )
     if dtype in PACKED_MLA_BYTES:
         return PACKED_MLA_BYTES[dtype]
     backend = sparse_backend(setup, pool) if model.has_indexer else ""
-    if backend.endswith("SM120") or (element == 1 and backend in ("FLASHMLA_SPARSE", "B12X_MLA_SPARSE")):
+    if backend.endswith("SM120") or (
+        element == 1 and backend in ("FLASHMLA_SPARSE", "B12X_MLA_SPARSE")
+    ):
         return PACKED_MLA_BYTES["fp8_ds_mla"]
-    return ((model.count("kv_lora_rank") or 512) + (model.count("qk_rope_head_dim") or 64)) * element
+    return (
+        (model.count("kv_lora_rank") or 512) + (model.count("qk_rope_head_dim") or 64)
+    ) * element
 
 
 def sparse_backend(setup: Setup, pool: Pool) -> str:
@@ -69,7 +78,9 @@ def _v4_record_bytes(setup: Setup, pool: Pool, dtype: str) -> int:
         return V41_NVFP4_BYTES
     if "FLASHINFER" in pool.attention_backend:
         return (setup.model.count("head_dim") or 512) * (1 if dtype.startswith("fp8") else 2)
-    is_v41_on_blackwell = setup.model.family == "deepseek-v41" and setup.hardware.arch.startswith("sm10")
+    is_v41_on_blackwell = setup.model.family == "deepseek-v41" and setup.hardware.arch.startswith(
+        "sm10"
+    )
     return V41_PACKED_BYTES if is_v41_on_blackwell else V4_PACKED_BYTES
 
 

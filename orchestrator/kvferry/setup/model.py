@@ -24,7 +24,9 @@ def resolve_model(
     model = _locate(name, models, site, at, needs_weights)
     if model.entry:
         return replace(model, family=model.entry.family, weights_gb=model.entry.weights_gb)
-    families = {e.config["model_type"]: e.family for e in models.values() if "model_type" in e.config}
+    families = {
+        e.config["model_type"]: e.family for e in models.values() if "model_type" in e.config
+    }
     family = families.get(str(model.config.get("model_type")), "")
     return replace(model, family=family, weights_gb=_weights_gb(Path(model.path)))
 
@@ -42,7 +44,9 @@ def _locate(
     is_path = name.startswith(("/", ".", "~"))
     if name.isprintable() and (is_path or os.path.isdir(folder)):  # noqa: PTH112 (never raises)
         entry = catalog.find(models, folder.name)
-        return _in_folder(name, folder.resolve() if is_here else folder.absolute(), entry, is_here, at)
+        return _in_folder(
+            name, folder.resolve() if is_here else folder.absolute(), entry, is_here, at
+        )
     entry = catalog.find(models, name)
     hub_id = entry.name if entry else name
     if own := witness.folder(hub_id):
@@ -54,7 +58,9 @@ def _locate(
         return _in_folder(name, folder, entry, is_here, at)
     if entry or _HUB_ID.fullmatch(name) or (not needs_weights and re.fullmatch(r"\w[\w.-]*", name)):
         return ServedModel(name, hub_id, entry, entry.config if entry else _cached_config(name, at))
-    match = closest(name, [n for model in models.values() for n in (model.name, *model.other_names)])
+    match = closest(
+        name, [n for model in models.values() for n in (model.name, *model.other_names)]
+    )
     fix = f"did you mean `{match}`?" if match else "write a hub id, `owner/name`, or a folder."
     cause = f"the model {shown(name)} is not in the catalog, not a hub id and not a folder."
     raise InvalidInput(Finding(at, cause, fix, rule="model"))

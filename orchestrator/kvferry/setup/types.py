@@ -184,7 +184,7 @@ class Setup:
     def image_name(self) -> str | None:
         """One that has to be built is named after its model, unless the topology names it."""
         if self.image is None or self.image.name:
-            return self.image and self.image.name
+            return self.image.name if self.image else None
         return f"kvferry-{self.model.slug}:{self.build.name}-{self.hardware.arch or 'any'}"
 
     @property

@@ -9,10 +9,12 @@ builds:
     stock: true
     fixes: [mori-combine, moriio-indexer]
     platforms:
-      cuda: {image: "vllm/vllm-openai:v0.36.0", connectors: [nixl, nixl-push]}
-      rocm: {image: "vllm/vllm-openai-rocm:v0.36.0", connectors: &amd [moriio, moriio-read, nixl]}
-      cpu: {image: "vllm/vllm-openai:v0.36.0", connectors: [nixl, nixl-push]}
-      sim: {connectors: [nixl, nixl-push, moriio, moriio-read, mooncake]}
+      cuda: {image: "vllm/vllm-openai:v0.36.0", connectors: [kvferry, nixl, nixl-push]}
+      rocm:
+        image: vllm/vllm-openai-rocm:v0.36.0
+        connectors: [moriio, moriio-read, nixl, kvferry]
+      cpu: {image: "vllm/vllm-openai:v0.36.0", connectors: [kvferry, nixl, nixl-push]}
+      sim: {connectors: [kvferry, nixl, nixl-push, moriio, moriio-read, mooncake]}
   vllm-0.26.0:
     aliases: [0.26.0, v0.26.0]
     vllm: 0.26.0
@@ -20,7 +22,7 @@ builds:
     fixes: [moriio-indexer]
     platforms:
       cuda: {image: "vllm/vllm-openai:v0.26.0", connectors: [nixl]}
-      rocm: {image: "vllm/vllm-openai-rocm:v0.26.0", connectors: *amd}
+      rocm: {image: "vllm/vllm-openai-rocm:v0.26.0", connectors: &amd [moriio, moriio-read, nixl]}
   vllm-0.25.1:
     aliases: [0.25.1, v0.25.1]
     vllm: 0.25.1

@@ -11,6 +11,12 @@ presets:
   - when: {platform: cpu}
     env: {KVFERRY_CPU: 1}
 
+  - when: {connector: kvferry}
+    engine:
+      kv-transfer-config:
+        {kv_connector: KvferryConnector, kv_connector_module_path: kvferry_connectors.connector}
+  - when: {connector: kvferry, platform: rocm}
+    engine: {kv-transfer-config: {kv_connector_extra_config: {transport: mori}}}
   - when: {connector: nixl}
     engine: {kv-transfer-config: {kv_connector: NixlConnector}}
   - when: {connector: nixl-push}

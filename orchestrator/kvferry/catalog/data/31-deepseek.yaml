@@ -137,7 +137,7 @@ presets:
     engine: {kv-cache-dtype: fp8}
   - when: {family: deepseek-v4, platform: [cuda, rocm]}
     engine: {block-size: 256}
-  - when: {family: deepseek-v4, connector: [nixl, mooncake], platform: *accelerators}
+  - when: {family: deepseek-v4, connector: "*", platform: *accelerators}
     engine: {disable-hybrid-kv-cache-manager: false}  # Old builds turn it off under a connector.
 
   # AITER's MLA decode kernel faults on V3 with an FP8 cache and blocks of 1.
