@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kvferry_engines.sim.calibration import calibrate
 from kvferry_engines.sim.timing import Timing
 
 Protocol = Literal["pull", "push", "moriio-read", "moriio-write", "mooncake"]
 _TOKEN_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 _DEFAULT_CONTEXT_TOKENS = 1 << 20
 _DEFAULT_CACHE_TOKENS = 429_000
+_DEFAULT_BATCH_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Events:
+    """A `--kv-events-config`."""
+
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    topic: str = ""
+    buffer_steps: int = 10_000
+    hashes_with_cbor: bool = False
+    has_int_hashes: bool = True
+
+
+@dataclass(frozen=True)
 class Config:
     model_names: Sequence[str]
     host: str = "127.0.0.1"
@@ -54,6 +68,12 @@ class Config:
     max_num_seqs: int = 1024
     block_size: int = 16
     cache_tokens: int = _DEFAULT_CACHE_TOKENS
+    caches_prefixes: bool = True
+    batch_tokens: int = _DEFAULT_BATCH_TOKENS
+    num_drafts: int = 0
+    stream_interval: int = 1
+    steps_together: bool = False
+    events: Events | None = None
     reports_cached_tokens: bool = False
     api_keys: Sequence[str] = ()
     keep_alive_s: float = 5.0
@@ -64,8 +84,11 @@ class Config:
 def parse_args(argv: Sequence[str]) -> Config:
     spelt = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in argv]
     args, _ = _parser().parse_known_args(spelt)
-    blocks = args.num_gpu_blocks_override
-    cache_tokens = blocks * args.block_size if blocks else _DEFAULT_CACHE_TOKENS
+    cache_tokens = (args.num_gpu_blocks_override or 0) * args.block_size or int(
+        os.environ.get("KVFERRY_SIM_CACHE_TOKENS", _DEFAULT_CACHE_TOKENS)
+    )
+    num_drafts = int(args.speculative_config.get("num_speculative_tokens") or 0)
+    hardware = os.environ.get("KVFERRY_SIM_HARDWARE", "mi355x")
     return Config(
         model_names=args.served_model_name or [args.model],
         host=args.host,
@@ -78,7 +101,14 @@ def parse_args(argv: Sequence[str]) -> Config:
         max_model_len=args.max_model_len,
         max_num_seqs=args.max_num_seqs,
         block_size=args.block_size,
-        cache_tokens=0 if args.no_enable_prefix_caching else cache_tokens,
+        cache_tokens=cache_tokens,
+        caches_prefixes=not args.no_enable_prefix_caching,
+        batch_tokens=args.max_num_batched_tokens,
+        num_drafts=num_drafts,
+        stream_interval=args.stream_interval,
+        steps_together=args.enable_expert_parallel,
+        events=_events(args),
+        timing=calibrate(args.model, hardware, args.tensor_parallel_size, num_drafts).timing,
         reports_cached_tokens=args.enable_prompt_tokens_details,
         api_keys=args.api_key or os.environ.get("VLLM_API_KEY", "").split(),
         keep_alive_s=float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", 5)),
@@ -97,6 +127,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--api-key", nargs="+")
     add("--kv-transfer-config", type=json.loads)
     add("--max-model-len", type=_token_count, default=_DEFAULT_CONTEXT_TOKENS)
+    add("--kv-events-config", type=json.loads, default={})
+    add("--speculative-config", type=json.loads, default={})
+    add("--prefix-caching-hash-algo")
+    add("--max-num-batched-tokens", type=_token_count, default=_DEFAULT_BATCH_TOKENS)
+    add("--stream-interval", type=int, default=1)
     add("--max-num-seqs", type=int, default=1024)
     add("--block-size", type=int, default=16)
     add("--num-gpu-blocks-override", type=int)
@@ -109,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
         "data-parallel-hybrid-lb",
         "data-parallel-multi-port-external-lb",
         "enable-prompt-tokens-details",
+        "enable-expert-parallel",
         "no-enable-prefix-caching",
     ):
         add(f"--{name}", action="store_true")
@@ -135,6 +171,18 @@ def _ranks(args: argparse.Namespace) -> range:
         first = args.data_parallel_start_rank or 0
         return range(first, first + args.data_parallel_size_local)
     return range(args.data_parallel_size)
+
+
+def _events(args: argparse.Namespace) -> Events | None:
+    config = args.kv_events_config
+    if not config.get("enable_kv_cache_events"):
+        return None
+    known = ("endpoint", "replay_endpoint", "topic", "buffer_steps")
+    return Events(
+        **{name: config[name] for name in known if name in config},
+        hashes_with_cbor=args.prefix_caching_hash_algo == "sha256_cbor",
+        has_int_hashes=os.environ.get("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0",
+    )
 
 
 def _transfer(config: dict[str, Any]) -> Transfer:

@@ -14,6 +14,7 @@ _SOURCES = ("local_compute", "local_cache_hit", "external_kv_transfer")
 _GAUGES: dict[str, Callable[[Rank], float]] = {
     "num_requests_running": lambda rank: rank.num_running,
     "num_requests_waiting": lambda rank: rank.num_waiting,
+    "kv_cache_usage_perc": lambda rank: rank.pool.num_used_blocks / max(rank.pool.num_blocks, 1),
 }
 _COUNTERS: dict[str, Callable[[Rank], float]] = {
     "prompt_tokens": lambda rank: sum(rank.counts[source] for source in _SOURCES),
@@ -46,6 +47,18 @@ class _Ranks(Collector):
             for source in _SOURCES:
                 by_source.add_metric([*labels[rank], source], rank.counts[source])
         yield by_source
+        cache: dict[str, object] = {
+            "block_size": self.config.block_size,
+            "num_gpu_blocks": self.ranks[0].pool.num_blocks,
+            "kv_cache_size_tokens": self.config.cache_tokens,
+            "enable_prefix_caching": self.config.caches_prefixes,
+        }
+        if self.config.events and self.config.events.hashes_with_cbor:
+            cache["prefix_caching_hash_algo"] = "sha256_cbor"
+        info = GaugeMetricFamily("vllm:cache_config_info", "Simulated.", labels=["engine", *cache])
+        for rank in self.ranks:
+            info.add_metric([str(rank.index), *map(str, cache.values())], 1)
+        yield info
 
 
 def render_metrics(config: Config, ranks: Sequence[Rank]) -> bytes:

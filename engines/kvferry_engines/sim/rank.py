@@ -8,13 +8,16 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 
 from kvferry_engines.sim import model, tickets
-from kvferry_engines.sim.cache import PrefixCache
+from kvferry_engines.sim.cache import Claim
 from kvferry_engines.sim.config import Config
 from kvferry_engines.sim.faults import Faults
+from kvferry_engines.sim.kv_events import Publisher
 from kvferry_engines.sim.leases import Leases
 from kvferry_engines.sim.links import Links, TransferError
-
-_STALL_POLL_S = 0.02
+from kvferry_engines.sim.recall import recall
+from kvferry_engines.sim.scheduler import Scheduler
+from kvferry_engines.sim.scheduler import Sequence as Scheduled
+from kvferry_engines.sim.stepper import Stepper
 
 
 @dataclass
@@ -28,8 +31,12 @@ class Job:
     stops: Sequence[str] = ()
     noise: random.Random | None = None
     salt: str = ""
+    session_id: str | None = None
+    ignores_eos: bool = False
     params: tickets.Params = field(default_factory=dict)
     output: list[int] = field(default_factory=list)
+    # The tokens of `output` that came before the text last yielded.
+    num_sent: int = 0
     text: str = ""
     num_cached_tokens: int = 0
     finish_reason: str | None = None
@@ -38,9 +45,15 @@ class Job:
 
 
 class Rank:
-    def __init__(self, config: Config, index: int, links: Links, faults: Faults) -> None:
+    def __init__(
+        self,
+        config: Config,
+        index: int,
+        links: Links,
+        faults: Faults,
+        stepper: Stepper | None = None,
+    ) -> None:
         self.index = index
-        self.num_waiting = self.num_running = 0
         self.counts: Counter[str] = Counter()
         self.leases: Leases | None = None
         if config.transfer and config.transfer.is_producer:
@@ -48,9 +61,22 @@ class Rank:
         self._config = config
         self._links = links
         self._faults = faults
-        self._cache = PrefixCache(config.cache_tokens, config.block_size)
-        self._seats = asyncio.Semaphore(config.max_num_seqs)
-        self._prefilling = asyncio.Lock()
+        self._scheduler = Scheduler(config)
+        self._num_jobs = 0
+        self.pool = self._scheduler.pool
+        self.stepper = stepper or Stepper(config.timing, faults)
+        self.stepper.schedulers.append(self._scheduler)
+        self.publisher: Publisher | None = None
+        if config.events:
+            self.publisher = self.pool.listener = Publisher(config, config.events, index)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def num_waiting(self) -> int:
+        return self._num_jobs - self.num_running
 
     def refuse(self, params: tickets.Params, request_id: str) -> None:
         """Lets the prefill rank free the cache of a request that will not run."""
@@ -58,27 +84,45 @@ class Rank:
             self._links.release(source)
 
     async def generate(self, job: Job) -> AsyncGenerator[str, None]:
-        """Yields the text of each token as it is added to `job`."""
+        """Yields text each time that tokens have been added to `job`."""
         source = self._source(job.params, job.request_id)
-        await self._take_seat(source)
-        self.num_running += 1
+        news = asyncio.Event()
+        claim = Claim(job.prompt, job.salt, job.session_id)
+        sequence = Scheduled(claim, len(job.prompt), job.max_tokens, news.set, bool(source))
+        sequence.ready_s = self.stepper.wake() + self._config.timing.frontend_s()
+        self._scheduler.waiting.append(sequence)
+        self._num_jobs += 1
+        arrival = asyncio.get_running_loop().call_at(sequence.ready_s, self._arrive, sequence)
         try:
-            kv = await self._load_prompt(job, source)
-            error = kv ^ model.kv_of(job.prompt)
-            self._cache.store(job.prompt, job.salt, error)
+            kv = await self._load_prompt(job, sequence, source, news)
             detokenizer = model.Detokenizer(job.stops)
+            is_recalled = not claim.error and random.random() >= self._faults.forgets
+            script = recall(job.prompt) if is_recalled else []
             while job.finish_reason is None:
-                if job.output:
-                    await self._work(self._config.timing.step_s())
-                text = self._sample(job, kv, detokenizer)
+                while len(job.output) >= sequence.num_emitted:
+                    news.clear()
+                    await news.wait()
+                job.num_sent, text = len(job.output), ""
+                limit = job.num_sent + self._config.stream_interval if job.output else 1
+                while job.finish_reason is None and len(job.output) < min(
+                    limit, sequence.num_emitted
+                ):
+                    kv = model.kv_of(job.output[-1:], kv)
+                    text += self._sample(job, kv, detokenizer, script)
                 if job.finish_reason:
-                    self._cache.store([*job.prompt, *job.output[:-1]], job.salt, error)
+                    if len(job.output) > 1:
+                        claim.tokens = [*job.prompt, *job.output[:-1]]
+                        self.pool.share(claim, len(claim.tokens))
                     self._hold(job, kv)
-                kv = model.kv_of(job.output[-1:], kv)
                 yield text
         finally:
-            self.num_running -= 1
-            self._seats.release()
+            arrival.cancel()
+            self._num_jobs -= 1
+            self._scheduler.remove(sequence)
+            self.stepper.wake()
+
+    def _arrive(self, sequence: Scheduled) -> None:
+        sequence.ready_s = min(sequence.ready_s, self.stepper.wake())
 
     def _source(self, params: tickets.Params, request_id: str) -> tickets.Source | None:
         transfer = self._config.transfer
@@ -86,28 +130,16 @@ class Rank:
             return None
         return tickets.locate(transfer, params, request_id)
 
-    async def _take_seat(self, source: tickets.Source | None) -> None:
-        transfer, renewal = self._config.transfer, None
-        must_wait = self._seats.locked() or self._faults.stalled
-        if source and transfer and transfer.renews_leases and must_wait:
-            renewal = asyncio.create_task(self._links.keep_renewing(source, transfer.lease_s / 6))
-        self.num_waiting += 1
-        try:
-            await self._work(0)
-            await self._seats.acquire()
-        except asyncio.CancelledError:
-            if source:
-                self._links.release(source)
-            raise
-        finally:
-            self.num_waiting -= 1
-            if renewal:
-                renewal.cancel()
-
-    async def _load_prompt(self, job: Job, source: tickets.Source | None) -> int:
-        job.num_cached_tokens, error = self._cache.match(job.prompt, job.salt)
+    async def _load_prompt(
+        self, job: Job, sequence: Scheduled, source: tickets.Source | None, news: asyncio.Event
+    ) -> int:
+        """Waits for the prompt's cache, and returns it."""
+        await self._wait_in_line(source, news)
+        job.num_cached_tokens, claim = sequence.num_cached, sequence.claim
         num_missing = len(job.prompt) - job.num_cached_tokens
+        right = model.kv_of(job.prompt)
         self.counts["local_cache_hit"] += job.num_cached_tokens
+        origin = "local_compute"
         if source and self._config.transfer:
             try:
                 kv = await self._fetch(job, source)
@@ -116,17 +148,33 @@ class Rank:
                 if not self._config.transfer.recomputes:
                     raise
             else:
-                await self._work(self._config.timing.transfer_s(num_missing))
-                await self._work(self._config.timing.step_s())
-                self.counts["external_kv_transfer"] += num_missing
+                await asyncio.sleep(self._config.timing.transfer_s(num_missing))
+                origin, claim.error = "external_kv_transfer", claim.error or kv ^ right
+                sequence.num_computed = len(job.prompt) - 1
                 job.num_cached_tokens = job.params.get(
                     "remote_prefill_cached_tokens", len(job.prompt) - 1
                 )
-                return model.kv_of(job.prompt) ^ error if error else kv
-        async with self._prefilling:
-            await self._work(self._config.timing.prefill_s(num_missing))
-        self.counts["local_compute"] += num_missing
-        return model.kv_of(job.prompt) ^ error
+            sequence.is_loading, sequence.ready_s = False, self.stepper.wake()
+        self.counts[origin] += num_missing
+        return right ^ claim.error
+
+    async def _wait_in_line(self, source: tickets.Source | None, news: asyncio.Event) -> None:
+        transfer, renewal = self._config.transfer, None
+        if source and transfer and transfer.renews_leases:
+            renewal = asyncio.create_task(self._renew(source, transfer.lease_s / 6))
+        try:
+            await news.wait()
+        except asyncio.CancelledError:
+            if source:
+                self._links.release(source)
+            raise
+        finally:
+            if renewal:
+                renewal.cancel()
+
+    async def _renew(self, source: tickets.Source, period_s: float) -> None:
+        await asyncio.sleep(period_s / 4)
+        await self._links.keep_renewing(source, period_s)
 
     async def _fetch(self, job: Job, source: tickets.Source) -> int:
         kv, num_tokens = await self._links.fetch(source)
@@ -137,8 +185,15 @@ class Rank:
         # Nothing compares the two prompts. What P did not compute, D does.
         return model.kv_of(job.prompt[num_tokens or len(job.prompt) :], kv)
 
-    def _sample(self, job: Job, kv: int, detokenizer: model.Detokenizer) -> str:
-        token = model.next_token(kv, (job.output or job.prompt)[-1], job.may_end, job.noise)
+    def _sample(
+        self, job: Job, kv: int, detokenizer: model.Detokenizer, script: Sequence[int]
+    ) -> str:
+        if len(job.output) < len(script):
+            token = script[len(job.output)]
+        elif script and not job.ignores_eos:
+            token = model.EOS
+        else:
+            token = model.next_token(kv, (job.output or job.prompt)[-1], job.may_end, job.noise)
         job.output.append(token)
         self.counts["generated"] += 1
         is_last = token == model.EOS or len(job.output) == job.max_tokens
@@ -164,7 +219,7 @@ class Rank:
         if transfer.protocol != "mooncake":
             job.ticket["remote_prefill_cached_tokens"] = job.num_cached_tokens
 
-    async def _work(self, duration_s: float) -> None:
-        await asyncio.sleep(duration_s)
-        while self._faults.stalled:  # noqa: ASYNC110
-            await asyncio.sleep(_STALL_POLL_S)
+
+def ranks_of(config: Config, links: Links, faults: Faults) -> list[Rank]:
+    stepper = Stepper(config.timing, faults) if config.steps_together else None
+    return [Rank(config, index, links, faults, stepper) for index in config.ranks]
