@@ -78,6 +78,7 @@ def kvferry(engines: Fakes, module: str = "kvferry_router", **options: object) -
     port = free_ports()
     options |= {
         "port": port,
+        "local_prefill": "never",  # The peer hands every request off.
         "prefill": ",".join(engines.prefill_urls),
         "decode": ",".join(engines.decode_urls),
     }

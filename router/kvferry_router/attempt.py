@@ -27,6 +27,7 @@ _USABLE_LEASE = 5 / 6
 # Time for a ticket to reach D's scheduler. Hung up on earlier, vLLM would never tell P.
 _HANDOVER_S = 0.5
 _LATE_TICKET_S = 2.0
+_LEASED = (Ticket.HELD, Ticket.GIVEN)
 _RELEASE = {"model": "kvferry-release", "prompt": "-", "max_tokens": 1}
 
 
@@ -138,6 +139,8 @@ class Attempt:
 
     def _move(self, ticket: Ticket) -> None:
         assert ticket in NEXT_TICKETS[self.ticket], (self.ticket, ticket)
+        if prefill := self.route.prefill:
+            prefill.engine.num_leases += (ticket in _LEASED) - (self.ticket in _LEASED)
         self.ticket = ticket
         if ticket in ENDINGS and not self._is_trial:
             self._services.metrics.handoffs[ticket] += 1

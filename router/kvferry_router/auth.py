@@ -50,7 +50,18 @@ class ControlToken(Keys):
         super().check(headers)
 
 
+class _Held(ControlToken):
+    def check(self, headers: Mapping[bytes, bytes]) -> None:
+        try:
+            super().check(headers)
+        except GatewayError:
+            message = "The deployment is not open yet: its gate has not passed."
+            raise GatewayError(503, "held", message) from None
+
+
 def client_keys(settings: Settings) -> Keys:
+    if settings.hold:
+        return _Held(settings)
     given = settings.api_key.get_secret_value().split(",") if settings.api_key else []
     if keys := [key for key in given if key.strip()]:
         return Keys(keys)

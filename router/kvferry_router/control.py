@@ -19,7 +19,7 @@ class EngineView(EngineRecord):
     state: State
     ready: bool
     reason: str
-    load: int = Field(description="Requests in progress. A draining engine is done at 0.")
+    load: int = Field(description="Requests and unfetched handoffs. A drain is over at 0.")
     rank_loads: dict[int, int]
 
 
@@ -53,7 +53,7 @@ def _view(engine: Engine) -> EngineView:
         state=engine.state,
         ready=engine.state == "ready",
         reason=engine.reason,
-        load=engine.load,
+        load=engine.load + engine.num_leases,
         rank_loads={rank.index: rank.load for rank in engine.ranks},
     )
 

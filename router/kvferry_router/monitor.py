@@ -125,9 +125,11 @@ class Monitor:
         for party in parties:
             is_due = party.breaker.is_due(now_s) and party not in self._on_trial
             if is_due and (route := self._trial_route(party)):
-                subjects = {party} | {
-                    p for p in route.parties if p.breaker.is_open
-                } - self._on_trial
+                unproven = {other for other in route.parties if other.breaker.is_open}
+                subjects = {party} | unproven - self._on_trial
+                for subject in subjects & unproven:
+                    if isinstance(subject, Engine) and not subject.breaker.num_failed_trials:
+                        subject.is_settling = True  # It may have been waiting for this partner.
                 self._on_trial |= subjects
                 self._tasks.spawn(self._try(party, route, subjects))
 

@@ -79,5 +79,6 @@ class EngineRecord(_Frozen):
     ranks: Ranks = Ranks()
     tp: int = Field(1, ge=1)
     pp: int = Field(1, ge=1)
+    max_batched_tokens: int | None = Field(None, ge=1, description="vLLM's max-num-batched-tokens.")
     side_channel: SideChannel | None = None
     dialect: Dialect = Dialect()

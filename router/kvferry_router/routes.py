@@ -66,6 +66,8 @@ class Routes:
 
     async def _other(self, client: Client, method: str, path: str) -> Reply:
         lookups = self._gateway.lookups
+        if path == "/ready" and self._settings.hold:
+            self._keys.check(client.headers)
         if method in ("GET", "HEAD") and (reply := self._status(path)):
             return reply
         self._keys.check(client.headers)

@@ -42,6 +42,10 @@ async def running(settings: Settings) -> AsyncIterator[Gateway]:
             await stack.enter_async_context(
                 listening(gateway.fleet, settings.host, settings.discovery_port)
             )
+        if settings.kubernetes_selector:
+            from kvferry_router.kubernetes import following
+
+            await stack.enter_async_context(following(gateway.fleet, settings.kubernetes_selector))
         gateway.start()
         stack.push_async_callback(gateway.stop)
         yield gateway

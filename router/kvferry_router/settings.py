@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     SecretStr,
+    TypeAdapter,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -36,6 +37,18 @@ def _words(value: object) -> object:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+
+
+def _ttft_target(value: object) -> object:
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*[xX]\s*", value)):
+        if float(match[1]) < 1:
+            raise ValueError(f"{value!r} is less than a lone cold prefill; write 1x or more")
+        return f"{match[1]}x"
+    return TypeAdapter(Seconds).validate_python(value)
+
+
+# Seconds, or a multiple such as "3x".
+TtftTarget = Annotated[float | str, BeforeValidator(_ttft_target)]
 Urls = Annotated[list[EngineUrl], NoDecode, BeforeValidator(_words)]
 
 
@@ -54,6 +67,10 @@ class RouterOptions(BaseModel):
     grpc_port: Port | None = Field(None, description="Port of the gRPC service; off if unset.")
     discovery_port: Port | None = Field(None, description="Port for MoRIIO's registrations.")
     state_file: Path | None = Field(None, description="Keeps the engine list over a restart.")
+
+    ttft_slo: TtftTarget | None = Field(None, description="As 5s, or 3x a lone cold prefill.")
+    tpot_slo: Seconds | None = Field(None, description="Mean time for each output token.")
+    local_prefill: Literal["auto", "never"] = Field("auto", description="Prefill on D if it pays.")
 
     max_body: ByteSize = Field(ByteSize(128 << 20), gt=0, description="Largest request body.")
     max_buffered: ByteSize = Field(ByteSize(4 << 30), gt=0, description="All bodies together.")
@@ -97,6 +114,8 @@ class Settings(RouterOptions, BaseSettings):
     api_key: SecretStr | None = Field(None, description="Clients' keys, separated by commas.")
     control_token: SecretStr | None = Field(None, description="Token of the control API.")
     engine_api_key: SecretStr | None = Field(None, description="The engines' own --api-key.")
+    hold: bool = Field(False, description="Serve only callers that have the control token.")
+    kubernetes_selector: str | None = Field(None, description="Follow the pods with these labels.")
     prefill: Urls = []
     decode: Urls = []
     aggregated: Urls = []

@@ -52,6 +52,7 @@ class Frontend:
                 web.get("/health", self._health),
                 web.get("/health_generate", self._health),
                 web.get("/metrics", self._metrics),
+                web.get("/kv_event_sources", self._event_sources),
                 web.get("/sim/state", self._state),
                 web.put("/sim/faults", self._set_faults),
             ]
@@ -84,6 +85,8 @@ class Frontend:
         except RefusalError:
             rank.refuse(request.kv_transfer_params or {}, request_id)
             raise
+        for job in reply.jobs:
+            job.session_id = request.session_id or http.headers.get("X-Session-ID")
         if not request.stream:
             await self._run(rank, reply, None)
             return _json(reply.whole())
@@ -144,6 +147,9 @@ class Frontend:
     async def _metrics(self, http: web.Request) -> web.Response:
         text = render_metrics(self._config, self._ranks)
         return web.Response(body=text, content_type="text/plain")
+
+    async def _event_sources(self, http: web.Request) -> web.Response:
+        return _json({str(r.index): r.publisher.source for r in self._ranks if r.publisher})
 
     async def _state(self, http: web.Request) -> web.Response:
         totals: Counter[str] = Counter(leases=0, running=0, waiting=0)

@@ -64,7 +64,8 @@ class Completions(Replies):
 
     def token(self, index: int, text: str) -> bytes:
         job = self.jobs[index]
-        chunk = self._envelope(self.chunk_kind, [self._choice(index, text, job.output[-1:])], None)
+        choice = self._choice(index, text, job.output[job.num_sent :])
+        chunk = self._envelope(self.chunk_kind, [choice], None)
         return _event(chunk | {"kv_transfer_params": job.ticket})
 
     def closing(self) -> bytes:

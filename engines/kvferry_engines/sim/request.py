@@ -47,6 +47,7 @@ class Request(msgspec.Struct):
     ignore_eos: bool = False
     return_token_ids: bool | None = False
     cache_salt: str | None = None
+    session_id: str | None = None
     kv_transfer_params: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -87,6 +88,7 @@ def jobs_of(request: Request, config: Config, request_id: str) -> list[Job]:
             prompt,
             max_tokens=_room(request, config, len(prompt), limit),
             may_end=limit is None and not request.ignore_eos,
+            ignores_eos=request.ignore_eos,
             stops=[stops] if isinstance(stops, str) else stops,
             noise=_noise(request, choice),
             salt=request.cache_salt or "",

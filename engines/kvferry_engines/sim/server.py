@@ -14,7 +14,7 @@ from kvferry_engines.sim.config import Config, Transfer
 from kvferry_engines.sim.faults import Faults
 from kvferry_engines.sim.frontend import Frontend
 from kvferry_engines.sim.links import Links
-from kvferry_engines.sim.rank import Rank
+from kvferry_engines.sim.rank import Rank, ranks_of
 
 _HEARTBEAT_PERIOD_S = 3.0
 
@@ -39,9 +39,11 @@ async def running(
 
         links = Links()
         stack.push_async_callback(links.close)
-        ranks = [Rank(config, index, links, faults) for index in config.ranks]
+        ranks = ranks_of(config, links, faults)
         transfer = config.transfer
         for rank in ranks:
+            if rank.publisher:
+                await stack.enter_async_context(rank.publisher.serving())
             if transfer and rank.leases is not None:
                 port = tickets.side_channel_port(config, transfer, rank.index)
                 await listen(rank.leases.app(), transfer.host, port, keep_alive_s=3600)

@@ -27,6 +27,15 @@ def route(
         str | None, typer.Option(help="Address to listen on (default 127.0.0.1).")
     ] = None,
     port: Annotated[int | None, typer.Option(help="Port to listen on (default 8000).")] = None,
+    ttft_slo: Annotated[
+        str | None, typer.Option(help="Target for the first token: 5s, or 3x a lone cold prefill.")
+    ] = None,
+    tpot_slo: Annotated[
+        str | None, typer.Option(help="Target for each further token, such as 50ms.")
+    ] = None,
+    local_prefill: Annotated[
+        str | None, typer.Option(help="`auto` (default) prefills on D where that pays; or `never`.")
+    ] = None,
     auth: Annotated[
         str | None, typer.Option(help="`none` serves without an API key off loopback too.")
     ] = None,

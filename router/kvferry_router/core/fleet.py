@@ -32,6 +32,8 @@ class Engine:
         self.breaker = Breaker(is_open=True, reason="it has not been probed yet")
         self.model: str | None = None
         self.max_model_len: int | None = None
+        # Caches that it holds for decode engines, as far as the router can tell.
+        self.num_leases = 0
         self.is_live = self.is_draining = self.is_removed = self.is_warm = False
         # Requests may wait for a settling engine: its verdict is moments away.
         self.is_settling = True

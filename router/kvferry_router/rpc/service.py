@@ -154,7 +154,8 @@ async def _report_health(gateway: Gateway, checks: Any) -> None:
     """The service's status follows `/ready`. That of the server, named "", follows `/health`."""
     statuses, reported = health_pb2.HealthCheckResponse, None
     while True:
-        status = statuses.NOT_SERVING if gateway.why_not_ready() else statuses.SERVING
+        is_shut = gateway.settings.hold or gateway.why_not_ready()
+        status = statuses.NOT_SERVING if is_shut else statuses.SERVING
         if status != reported:
             await checks.set(messages.SERVICE, reported := status)
         await asyncio.sleep(_HEALTH_PERIOD_S)
