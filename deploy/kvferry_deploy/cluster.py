@@ -40,8 +40,9 @@ class Cluster:
     interface: str | None = None
     has_rdma: bool = False
     mounts: tuple[Mount, ...] = ()
+    router_files: tuple[str, ...] = ()  # What the router reads from its host.
     docker_hosts: dict[str, str] = field(default_factory=dict)  # DOCKER_HOST, by host.
-    ray_address: str | None = None
+    ray_address: str = "auto"
     ray_resource: str = "GPU"
     slurm: Slurm = field(default_factory=Slurm)
     kubernetes: Kubernetes = field(default_factory=Kubernetes)

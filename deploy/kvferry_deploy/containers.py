@@ -4,11 +4,12 @@ from typing import Any
 
 from kvferry_deploy import carrier
 from kvferry_deploy.cluster import Mount
-from kvferry_deploy.plan import CONTROL_TOKEN, ROUTER, Container, Group, Plan, Process
+from kvferry_deploy.plan import API_KEY, CONTROL_TOKEN, ROUTER, Container, Group, Plan, Process
 from kvferry_deploy.status import DeployError
 
 CODE_FOLDER, SPECS_FOLDER = "/kvferry/code", "/kvferry/specs"
 CONTACT_PATH = "/tmp/kvferry-contact.json"
+ROUTER_STATE_PATH = "/tmp/kvferry-router.json"  # A restarted container keeps its files.
 RDMA_DEVICES = "/dev/infiniband"
 MAX_FILES = 524288
 
@@ -32,9 +33,14 @@ def secret_names(process: Process) -> list[str]:
     return list(dict.fromkeys([CONTROL_TOKEN, *process.secrets]))
 
 
+def passed_secrets(process: Process) -> list[str]:
+    """A key that is given counts even where the router would do without one."""
+    return list(dict.fromkeys([*secret_names(process), *[API_KEY] * (process.name == ROUTER)]))
+
+
 def mounts(plan: Plan, group: Group) -> list[Mount]:
-    drivers = container_of(plan).driver_mounts if group.role != ROUTER else ()
-    return [*(Mount(path, path, read_only=True) for path in drivers), *plan.cluster.mounts]
+    own = plan.cluster.router_files if group.role == ROUTER else container_of(plan).driver_mounts
+    return [*(Mount(path, path, read_only=True) for path in own), *plan.cluster.mounts]
 
 
 def docker_settings(plan: Plan, group: Group) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kvferry_deploy.deployment import Deployment
 from kvferry_deploy.programs import Command, lines_of
-from kvferry_deploy.status import ProcessStatus, State, Status, overall
-from kvferry_deploy.store import Run
+from kvferry_deploy.status import DeployError, ProcessStatus, State, Status, overall
+from kvferry_deploy.store import Origin, Run
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class DeclaredDeployment(Deployment, ABC):
     poll_s = 2.0
 
     @abstractmethod
+    def _create(self) -> None: ...
+
+    @abstractmethod
     def _survey(self) -> Survey | None:
         """None if nothing of the deployment exists."""
 
@@ -28,6 +32,15 @@ class DeclaredDeployment(Deployment, ABC):
 
     @abstractmethod
     def _log_command(self, name: str, num_lines: int, follow: bool) -> Command: ...
+
+    def start(self, origin: Origin) -> None:
+        self._record_start(origin, Run())
+        try:
+            self._create()
+        except BaseException:
+            with suppress(DeployError):  # The first error says more.
+                self.stop()
+            raise
 
     def is_running(self) -> bool:
         return self._survey() is not None

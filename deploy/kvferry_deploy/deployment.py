@@ -3,6 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +42,10 @@ class Deployment(ABC):
 
     def detach(self) -> None:  # noqa: B027 (only some targets tie a deployment to its caller)
         """Let the deployment outlive this process."""
+
+    def reach(self, url: str) -> AbstractContextManager[str]:
+        """The router's `url`, in a form that this machine can call."""
+        return nullcontext(url)
 
     def update(self, plan: Plan, origin: Origin) -> None:
         """Begin to move to another plan. A replica is drained before it is stopped."""

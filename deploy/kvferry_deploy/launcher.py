@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from kvferry_deploy import codec, control, network, tether
+from kvferry_deploy import codec, control, network, requirements, tether
 from kvferry_deploy.companion import MARK, Companion
-from kvferry_deploy.plan import API_KEY, CONTROL_TOKEN, Launch, Process
+from kvferry_deploy.plan import API_KEY, CONTROL_TOKEN, ROUTER, Launch, Process
 from kvferry_deploy.refs import Fact, Facts, resolve
 from kvferry_deploy.status import DeployError
 from kvferry_deploy.unpacker import CARRIED
@@ -137,11 +137,12 @@ def _devices(positions: tuple[int, ...], variable: str | None) -> str:
 
 
 def _environment(process: Process, facts: Facts) -> Mapping[str, str]:
-    withheld = {CONTROL_TOKEN, API_KEY} - set(process.secrets)
+    withheld = () if process.name == ROUTER else (CONTROL_TOKEN, API_KEY)
     env = {k: v for k, v in os.environ.items() if k not in withheld and k not in process.env}
     env |= {k: resolve(v, facts) for k, v in process.env.items() if v is not None}
-    if CARRIED in os.environ and "PYTHONPATH" in process.env:
-        paths = (env.get("PYTHONPATH"), os.environ[CARRIED])
+    if CARRIED in os.environ:
+        paths = [env.get("PYTHONPATH"), *[os.environ[CARRIED]] * ("PYTHONPATH" in process.env)]
+        paths += [requirements.folder()] * (process.name == ROUTER)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return env
 

@@ -4,21 +4,20 @@ import json
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
+from kvferry_deploy.plan import Group, Process
+from kvferry_deploy.refs import Facts, resolve
+
 TARGETS_FILE = "prometheus-targets.json"
 
 
-def scrape_targets(deployment: str, servers: Iterable[tuple[str, str, str]]) -> str:
-    """A file for `file_sd_configs`, from the role, the name and any URL of each HTTP server."""
-    entries = [
-        {
-            "targets": [urlsplit(url).netloc],
-            "labels": {
-                "__scheme__": urlsplit(url).scheme,
-                "deployment": deployment,
-                "pool": role,
-                "process": name,
-            },
-        }
-        for role, name, url in servers
-    ]
+def scrape_targets(deployment: str, placed: Iterable[tuple[Group, Process, Facts]]) -> str:
+    """A file for `file_sd_configs`."""
+    entries = []
+    for group, process, facts in placed:
+        if process.health_url:
+            url = urlsplit(resolve(process.health_url, facts))
+            host = url.netloc.rpartition(":")[0]
+            labels = {"deployment": deployment, "pool": group.role, "process": process.name}
+            targets = [f"{host}:{port}" for port in process.http_ports]
+            entries.append({"targets": targets, "labels": {"__scheme__": url.scheme} | labels})
     return json.dumps(entries, indent=2) + "\n"

@@ -1,7 +1,7 @@
 """A deployment with every flag, port and timeout settled. A target only has to run it."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvferry_deploy import codec
@@ -11,6 +11,8 @@ from kvferry_deploy.refs import Fact, Text
 ROUTER = "router"
 CONTROL_TOKEN = "KVFERRY_CONTROL_TOKEN"
 API_KEY = "KVFERRY_API_KEY"
+HOLD = "KVFERRY_HOLD"
+STATE_FILE = "KVFERRY_STATE_FILE"
 MAX_SLUG_CHARS = 32
 
 
@@ -45,6 +47,10 @@ class Process:
     admissions: tuple[Admission, ...] = ()  # One for each HTTP endpoint.
     setup: tuple[tuple[Text, ...], ...] = ()  # Commands that must succeed first.
     start_after: tuple[Text, ...] = ()  # URLs on the same host that must answer 200 first.
+
+    @property
+    def http_ports(self) -> list[int]:
+        return [port for use, port in self.ports.items() if use.startswith("HTTP")]
 
     @property
     def settled_facts(self) -> dict[Fact, str]:
@@ -142,6 +148,16 @@ class Plan:
     @property
     def router(self) -> Process:
         return next(group.processes[0] for group in self.groups if group.role == ROUTER)
+
+    @property
+    def is_held(self) -> bool:
+        return HOLD in self.router.env
+
+    def held(self) -> "Plan":
+        """The same plan, with a router that serves only those who have the control token."""
+        router = replace(self.router, env=self.router.env | {HOLD: ("true",)})
+        groups = (replace(g, processes=(router,)) if g.role == ROUTER else g for g in self.groups)
+        return replace(self, groups=tuple(groups))
 
     def launch(self, group: Group, process: Process) -> Launch:
         ready_urls = [admission.ready_url for admission in process.admissions]

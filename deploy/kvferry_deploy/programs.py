@@ -5,8 +5,9 @@ import queue
 import shlex
 import subprocess
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from kvferry_deploy.status import DeployError
@@ -24,6 +25,18 @@ class Command:
         if process.returncode:
             raise DeployError(f"`{shlex.join(self.words)}` failed: {complaint.strip()}")
         return output
+
+    @contextmanager
+    def running(self) -> Iterator[str]:
+        """Gives the first line of a command that then goes on, until it is no longer needed."""
+        with self._start(subprocess.STDOUT) as process:
+            assert process.stdout
+            try:
+                line = process.stdout.readline()
+                threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
+                yield line.strip()
+            finally:
+                process.terminate()
 
     def _start(self, stderr: int) -> subprocess.Popen[str]:
         try:

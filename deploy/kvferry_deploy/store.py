@@ -51,6 +51,10 @@ class Store:
     def specs(self) -> Path:
         return self.folder / "specs"
 
+    @property
+    def router_state(self) -> Path:
+        return self.specs / "router-state.json"
+
     def log(self, process: str) -> Path:
         return self.folder / "logs" / f"{process}.log"
 

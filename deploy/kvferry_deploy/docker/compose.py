@@ -7,8 +7,8 @@ from typing import Any
 
 from kvferry_deploy import carrier, codec, containers, control, launcher, monitoring
 from kvferry_deploy.documents import to_yaml
-from kvferry_deploy.plan import ROUTER, Group, Plan, Process
-from kvferry_deploy.refs import Fact, resolve
+from kvferry_deploy.plan import ROUTER, STATE_FILE, Group, Plan, Process
+from kvferry_deploy.refs import Fact
 
 CODE = "kvferry"
 
@@ -20,17 +20,8 @@ def project(plan: Plan) -> str:
 def render(plan: Plan) -> dict[str, str]:
     files = {f"compose.{host}.yaml": compose_file(plan, host) for host in plan.hosts}
     known = with_addresses(plan)
-    servers = [
-        (
-            group.role,
-            process.name,
-            resolve(process.health_url, known.known_addresses(group, process)),
-        )
-        for group in plan.groups
-        for process in group.processes
-        if process.health_url
-    ]
-    return files | {monitoring.TARGETS_FILE: monitoring.scrape_targets(plan.name, servers)}
+    placed = [(g, p, known.known_addresses(g, p)) for g in plan.groups for p in g.processes]
+    return files | {monitoring.TARGETS_FILE: monitoring.scrape_targets(plan.name, placed)}
 
 
 def with_addresses(plan: Plan) -> Plan:
@@ -72,7 +63,8 @@ def _service(plan: Plan, group: Group, process: Process) -> dict[str, Any]:
         "image": containers.container_of(plan).image,
         "entrypoint": containers.in_image(plan),
         "environment": {control.CONTACT_FILE: containers.CONTACT_PATH}
-        | dict.fromkeys(containers.secret_names(process)),
+        | ({STATE_FILE: containers.ROUTER_STATE_PATH} if group.role == ROUTER else {})
+        | dict.fromkeys(containers.passed_secrets(process)),
         "configs": [
             {"source": CODE, "target": containers.in_image(plan)[1]},
             {"source": process.name, "target": spec},

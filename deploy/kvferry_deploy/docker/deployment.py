@@ -5,23 +5,28 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from kvferry_deploy import changes
 from kvferry_deploy.declared import DeclaredDeployment, Survey
 from kvferry_deploy.docker import compose
-from kvferry_deploy.plan import ROUTER, Group, Plan
+from kvferry_deploy.plan import ROUTER, Group, Plan, Process
 from kvferry_deploy.programs import Command
 from kvferry_deploy.refs import resolve
 from kvferry_deploy.status import DeployError, ProcessStatus, State
-from kvferry_deploy.store import Origin, Run, write_whole
+from kvferry_deploy.store import Origin, write_whole
+
+Report = dict[str, Any]  # From `docker inspect`.
 
 
 class DockerDeployment(DeclaredDeployment):
     def start(self, origin: Origin) -> None:
         if not self.plan.cluster.hosts and len(self.plan.hosts) > 1:
             raise DeployError(f"this needs {len(self.plan.hosts)} `hosts` in the site file.")
-        self._record_start(origin, Run())
+        super().start(origin)
+
+    def _create(self) -> None:
         self.store.issue_secrets(self.plan)
         self._each_host(self.plan, self.plan.groups, "up", "--detach", "--no-deps")
 
@@ -39,6 +44,7 @@ class DockerDeployment(DeclaredDeployment):
 
     def _move_to(self, plan: Plan) -> None:
         """The stored plan follows each step, so an interrupted change can be repeated."""
+        self.store.issue_secrets(plan, self.store.kept_secrets())
         hosts = self.plan.cluster.docker_hosts | plan.cluster.docker_hosts
         both = replace(
             plan,
@@ -81,26 +87,27 @@ class DockerDeployment(DeclaredDeployment):
         self.store.create()
         file = self.store.specs / f"compose.{host}.yaml"
         write_whole(file, compose.compose_file(plan, host))
+        return self._docker(plan, host, "compose", "--file", str(file), *words)
+
+    def _docker(self, plan: Plan, host: str, *words: str) -> Command:
         daemon = plan.cluster.docker_hosts.get(host)
         env = self.store.kept_secrets() | ({"DOCKER_HOST": daemon} if daemon else {})
-        return Command(["docker", "compose", "--file", str(file), *words], env)
+        return Command(["docker", *words], env)
 
     def _survey(self) -> Survey | None:
-        asks = [
-            self._compose(self.plan, h, "ps", "--all", "--format=json") for h in self.plan.hosts
-        ]
         with ThreadPoolExecutor() as pool:
-            lines = [line for reply in pool.map(Command.run, asks) for line in reply.splitlines()]
-        found = {entry["Service"]: entry for entry in map(json.loads, lines)}
+            found = dict(chain.from_iterable(pool.map(self._containers, self.plan.hosts)))
         if not found:
             return None
-        return Survey(
-            [
-                ProcessStatus(p.name, group.role, *_state(found.get(p.name)), host=p.host)
-                for group in self.plan.groups
-                for p in group.processes
-            ]
-        )
+        groups = self.plan.groups
+        return Survey([_status(g, p, found.get(p.name)) for g in groups for p in g.processes])
+
+    def _containers(self, host: str) -> list[tuple[str, Report]]:
+        """`compose ps` does not count restarts, and Docker restarts too quickly to be caught."""
+        ours = f"--filter=label=com.docker.compose.project={compose.project(self.plan)}"
+        ids = self._docker(self.plan, host, "ps", "--all", "--quiet", ours).run().split()
+        reports = json.loads(self._docker(self.plan, host, "inspect", *ids).run()) if ids else []
+        return [(r["Config"]["Labels"]["com.docker.compose.service"], r) for r in reports]
 
     def _url(self) -> str:
         plan = compose.with_addresses(self.plan)
@@ -112,13 +119,19 @@ class DockerDeployment(DeclaredDeployment):
         return self._compose(self.plan, host, "logs", *options, name)
 
 
-def _state(container: dict[str, Any] | None) -> tuple[State, str]:
+def _status(group: Group, process: Process, container: Report | None) -> ProcessStatus:
     if container is None:
-        return State.FAILED, "it has no container"
-    if container["State"] not in ("running", "created"):
-        return State.FAILED, container["Status"]
-    return (
-        (State.READY, "")
-        if container["Health"] == "healthy"
-        else (State.STARTING, container["Status"])
+        return ProcessStatus(process.name, group.role, State.FAILED, "it has no container")
+    now, restarts = container["State"], container["RestartCount"]
+    health = now.get("Health") or {}
+    if now["Status"] not in ("running", "created"):
+        state, detail = State.FAILED, f"exited with code {now['ExitCode']}"
+    elif health.get("Status") == "healthy":
+        state, detail = State.READY, ""
+    elif restarts:
+        state, detail = State.FAILED, "ended, and was started again"
+    else:
+        state, detail = State.STARTING, (health.get("Log") or [{}])[-1].get("Output", "").strip()
+    return ProcessStatus(
+        process.name, group.role, state, detail, host=process.host, restarts=restarts
     )

@@ -2,7 +2,10 @@
 
 import base64
 import json
+import os
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from kvferry_deploy.declared import DeclaredDeployment, Survey
@@ -12,7 +15,6 @@ from kvferry_deploy.plan import ROUTER, Plan
 from kvferry_deploy.programs import Command
 from kvferry_deploy.refs import Fact, resolve
 from kvferry_deploy.status import DeployError, ProcessStatus, State
-from kvferry_deploy.store import Origin, Run
 
 SETS = "leaderworkersets.leaderworkerset.x-k8s.io"
 MONITORS = "podmonitors.monitoring.coreos.com"
@@ -28,8 +30,7 @@ OTHER_KINDS = (
 
 
 class KubernetesDeployment(DeclaredDeployment):
-    def start(self, origin: Origin) -> None:
-        self._record_start(origin, Run())
+    def _create(self) -> None:
         self._move_to(self.plan)
 
     def stop(self) -> bool:
@@ -41,6 +42,18 @@ class KubernetesDeployment(DeclaredDeployment):
         monitors = [MONITORS] * bool(self.plan.cluster.kubernetes.prometheus_namespace)
         self._delete([*OTHER_KINDS, *monitors], None)
         return was_running
+
+    @contextmanager
+    def reach(self, url: str) -> Iterator[str]:
+        if "KUBERNETES_SERVICE_HOST" in os.environ:  # This is a pod.
+            yield url
+            return
+        service, port = names.name(self.plan, ROUTER), self.plan.router.ports["HTTP"]
+        forward = ["port-forward", "--address=127.0.0.1", f"service/{service}", f":{port}"]
+        with self._kubectl(*forward).running() as line:
+            if not (found := re.match(r"Forwarding from (\S+)", line)):
+                raise DeployError(f"kubectl cannot forward a port to the router: {line}")
+            yield f"http://{found[1]}"
 
     def _move_to(self, plan: Plan) -> None:
         wanted = [*self._secret(plan), *manifests.objects(plan)]

@@ -70,7 +70,7 @@ def _policy(plan: Plan) -> Manifest:
     ingress: list[Manifest] = [{"from": [{"podSelector": {"matchLabels": names.labels(plan)}}]}]
     if namespace := plan.cluster.kubernetes.prometheus_namespace:
         source = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}}}
-        ingress.append({"from": [source], "ports": [{"port": "http"}]})
+        ingress.append({"from": [source], "ports": [{"port": p} for p in _http_ports(plan)]})
     spec = {
         "podSelector": {"matchLabels": names.labels(plan), "matchExpressions": [not_router]},
         "policyTypes": ["Ingress"],
@@ -79,6 +79,10 @@ def _policy(plan: Plan) -> Manifest:
     return manifest(
         plan, "networking.k8s.io/v1", "NetworkPolicy", names.name(plan, "engines"), spec=spec
     )
+
+
+def _http_ports(plan: Plan) -> list[str]:
+    return sorted({name for group in plan.groups for name in pods.port_names(group).values()})
 
 
 def _workload(plan: Plan, groups: list[Group]) -> Manifest:
@@ -125,6 +129,9 @@ def _monitor(plan: Plan) -> Manifest:
     ]
     spec = {
         "selector": {"matchLabels": names.labels(plan)},
-        "podMetricsEndpoints": [{"port": "http", "path": "/metrics", "relabelings": relabelings}],
+        "podMetricsEndpoints": [
+            {"port": port, "path": "/metrics", "relabelings": relabelings}
+            for port in _http_ports(plan)
+        ],
     }
     return manifest(plan, "monitoring.coreos.com/v1", "PodMonitor", plan.slug, spec=spec)

@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from kvferry_deploy import carrier, codec, containers, control, launcher
 from kvferry_deploy.kubernetes import names
@@ -64,9 +63,10 @@ def template(plan: Plan, group: Group, node: int = 0) -> Manifest:
     return {"metadata": metadata, "spec": spec}
 
 
-def http_port(process: Process) -> int | None:
-    facts = dict.fromkeys((Fact.OWN_ADDRESS, Fact.ROUTER_ADDRESS), "host")
-    return urlsplit(resolve(process.health_url, facts)).port if process.health_url else None
+def port_names(group: Group) -> dict[int, str]:
+    """Of the HTTP servers, which have the same ports in each of a replica's pods."""
+    ports = dict.fromkeys(port for process in group.processes for port in process.http_ports)
+    return {port: "http" + f"-{index}" * bool(index) for index, port in enumerate(ports)}
 
 
 def _on_node(group: Group, node: int) -> list[Process]:
@@ -102,12 +102,10 @@ def _container(plan: Plan, group: Group, process: Process, position: int) -> Man
             "timeoutSeconds": 2 * PROBE_PERIOD_S,
         },
     }
-    if port := http_port(process):
-        container["ports"] = [
-            {"name": "http" + f"-{position}" * bool(position), "containerPort": port}
-        ]
+    if ports := process.http_ports:
+        container["ports"] = [{"name": port_names(group)[p], "containerPort": p} for p in ports]
         container["startupProbe"] = {
-            "httpGet": {"path": "/health", "port": port},
+            "httpGet": {"path": "/health", "port": ports[0]},
             "periodSeconds": PROBE_PERIOD_S,
             "timeoutSeconds": PROBE_PERIOD_S,
             "failureThreshold": math.ceil(plan.ready_timeout_s / PROBE_PERIOD_S),
@@ -138,7 +136,6 @@ def _environment(plan: Plan, group: Group, process: Process) -> list[Manifest]:
     if group.role == ROUTER:
         watched = names.labels(plan) | {names.GENERATION: names.generation(plan)}
         values["KVFERRY_KUBERNETES_SELECTOR"] = names.selector(watched)
-    secret = names.name(plan, "secrets")
     return [
         *({"name": name, "value": value} for name, value in values.items()),
         *(
@@ -146,10 +143,15 @@ def _environment(plan: Plan, group: Group, process: Process) -> list[Manifest]:
             for n, path in fields.items()
         ),
         *(
-            {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
-            for name in containers.secret_names(process)
+            {"name": name, "valueFrom": {"secretKeyRef": _secret_key(plan, process, name)}}
+            for name in containers.passed_secrets(process)
         ),
     ]
+
+
+def _secret_key(plan: Plan, process: Process, key: str) -> Manifest:
+    reference: Manifest = {"name": names.name(plan, "secrets"), "key": key}
+    return reference | ({} if key in containers.secret_names(process) else {"optional": True})
 
 
 def _volumes(plan: Plan, group: Group) -> list[tuple[Manifest, Manifest]]:

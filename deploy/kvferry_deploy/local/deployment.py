@@ -38,7 +38,7 @@ class LocalDeployment(SupervisedDeployment):
             with self.store.log(SUPERVISOR).open("ab") as log:
                 self._supervisor = subprocess.Popen(
                     [sys.executable, "-m", supervisor.MODULE, str(self.store.folder), "--attached"],
-                    env=os.environ | {RUN_MARK: run.id},
+                    env=self._environment() | {RUN_MARK: run.id},
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -71,6 +71,9 @@ class LocalDeployment(SupervisedDeployment):
         if left := reaper.stop(RUN_MARK, run.id, grace_s=1):
             raise DeployError(f"processes {sorted(left)} do not end, even on SIGKILL.")
         return True
+
+    def _environment(self) -> dict[str, str]:
+        return dict(os.environ)
 
     def _check_machine(self) -> None:
         require_free_ports(self.plan, self.plan.processes)

@@ -1,7 +1,6 @@
 """Starts processes in Ray's placement groups. Ray frees them all if the supervisor is killed."""
 
 import contextlib
-import os
 import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from kvferry_deploy.store import Store
 from kvferry_deploy.supervision.runner import Launched, Runner
 
 CALL_TIMEOUT_S = 120.0
+_JOIN_FIX = "Run `up` on one of its nodes, or start a private Ray with `ray_address: local`."
 TOKEN_SHARE = 0.001  # A bundle has to ask for something.
 
 
@@ -56,11 +56,10 @@ class Remote:
 class RayRunner(Runner):
     def __init__(self, plan: Plan, store: Store, secrets: Mapping[str, str]) -> None:
         super().__init__(plan, store, secrets)
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             ray.init(plan.cluster.ray_address, log_to_driver=False, include_dashboard=False)
-        except (ConnectionError, RuntimeError, ValueError) as error:
-            raise DeployError(f"cannot join Ray. Run `up` on one of its nodes. {error}") from None
+        except (ray.exceptions.RayError, ConnectionError, RuntimeError, ValueError) as error:
+            raise DeployError(f"cannot join Ray. {error}\n{_JOIN_FIX}") from None
         ray.cloudpickle.register_pickle_by_value(kvferry_deploy)
         interface = plan.cluster.interface
         own = network.interface_address(interface) if interface else ray.util.get_node_ip_address()

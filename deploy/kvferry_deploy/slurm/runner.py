@@ -38,7 +38,7 @@ class SlurmRunner(Runner):
         command = [python, self._carrier, *self.prepare(launch, facts)]
         wrapped = runtimes.wrap(plan, group, process, str(self.store.specs), command)
         words = [*self._srun(process.host, process.name), *wrapped]
-        child = Child(words, self.store.log(process.name), self.secrets)
+        child = self.child(words, launch)
         child.pid = None  # That is srun's. The log has the process's own.
         return child
 

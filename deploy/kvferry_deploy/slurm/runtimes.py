@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from kvferry_deploy import containers
 from kvferry_deploy.cluster import Mount
-from kvferry_deploy.plan import Group, Plan, Process
+from kvferry_deploy.plan import ROUTER, STATE_FILE, Group, Plan, Process
 
 _DOCKER_FLAGS = {"network_mode": "network", "ulimits": "ulimit", "devices": "device"}
 
 
 def wrap(plan: Plan, group: Group, process: Process, folder: str, command: list[str]) -> list[str]:
-    """`folder` holds the launcher and its instructions."""
+    """`folder` holds the launcher, its instructions, and the router's state."""
     runtime = plan.cluster.slurm.runtime
     if runtime == "none":
         return command
     container = containers.container_of(plan)
-    mounts = [Mount(folder, folder, read_only=True), *containers.mounts(plan, group)]
+    mounts = [Mount(folder, folder, group.role != ROUTER), *containers.mounts(plan, group)]
     if runtime == "pyxis":
         return [
             f"--container-image={_enroot_name(container.image)}",
@@ -61,4 +61,5 @@ def _docker_options(
         else:
             yield flag if value is True else f"{flag}={value}"
     yield from (f"--volume={_bind(mount)}" for mount in mounts)
-    yield from (f"--env={name}" for name in containers.secret_names(process))
+    variables = [*containers.passed_secrets(process), *[STATE_FILE] * (group.role == ROUTER)]
+    yield from (f"--env={name}" for name in variables)

@@ -8,7 +8,6 @@ from kvferry_deploy.store import STATE_DIR
 from kvferry_deploy.supervision import supervisor
 
 PYTHON = "KVFERRY_PYTHON"
-WARNING_S = 120  # Before the time limit, to let requests finish.
 
 _BODY = """\
 # Submit with sbatch. The first node needs Python 3.11 or later: python3, or ${python}.
@@ -49,7 +48,6 @@ def batch_script(plan: Plan) -> str:
         "--dependency=singleton",  # A second job of this name would share its folder.
         "--no-kill",  # The other replicas go on when a node fails.
         "--no-requeue",
-        f"--signal=B:TERM@{WARNING_S}",
         *cluster.slurm.options,
     ]
     body = _BODY.format(

@@ -11,7 +11,7 @@ from typing import Any
 from kvferry_deploy import launcher
 from kvferry_deploy.control import Contact
 from kvferry_deploy.plan import CONTROL_TOKEN, Group, Plan
-from kvferry_deploy.refs import Fact, resolve
+from kvferry_deploy.refs import Fact, Facts, resolve
 from kvferry_deploy.status import DeployError, ProcessStatus, State
 from kvferry_deploy.supervision.runner import Launched, Runner
 
@@ -39,7 +39,7 @@ class Keeper:
     ) -> None:
         self.group = group
         self.url: str | None = None  # The gateway's.
-        self.health_urls: dict[str, str] = {}  # By process.
+        self.facts: dict[str, Facts] = {}  # By process, as it was last started.
         self.statuses = {
             p.name: ProcessStatus(
                 p.name, group.role, State.STARTING, log=str(runner.store.log(p.name))
@@ -85,6 +85,7 @@ class Keeper:
                 self._members[0].contact.retire(self._token)
             self._stop(self._plan.stop_timeout_s if self._ready_since_s else BRIEF_GRACE_S)
         finally:
+            self._stop(BRIEF_GRACE_S)  # Whatever went wrong, a successor needs the ports.
             self._runner.release(self.group)
 
     def _live_once(self) -> tuple[str, str] | None:
@@ -115,12 +116,9 @@ class Keeper:
             facts = plan.known_addresses(self.group, process) | incarnation
             launched = self._runner.spawn(plan, self.group, launch, facts)
             self._members.append(Member(process.name, launched, Contact.of(launch, facts)))
-            self._update(process.name, pid=launched.pid, host=addresses[process.host])
             self.url = resolve(plan.gateway.url, facts)
-            if process.health_url:
-                self.health_urls = self.health_urls | {
-                    process.name: resolve(process.health_url, facts)
-                }
+            self.facts[process.name] = facts
+            self._update(process.name, pid=launched.pid, host=addresses[process.host])
 
     @property
     def _waiting_state(self) -> State:

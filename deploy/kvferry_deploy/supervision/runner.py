@@ -12,7 +12,7 @@ from typing import Protocol
 
 from kvferry_deploy import codec, launcher, reaper
 from kvferry_deploy.companion import MARK
-from kvferry_deploy.plan import Group, Launch, Plan
+from kvferry_deploy.plan import ROUTER, STATE_FILE, Group, Launch, Plan
 from kvferry_deploy.refs import Facts
 from kvferry_deploy.store import Store
 
@@ -73,13 +73,18 @@ class Runner(ABC):
 
     def spawn(self, plan: Plan, group: Group, launch: Launch, facts: Facts) -> Launched:
         words = [plan.cluster.python or sys.executable, "-m", *self.prepare(launch, facts)]
-        return Child(words, self.store.log(launch.process.name), self.secrets)
+        return self.child(words, launch)
 
     def release(self, group: Group) -> None:  # noqa: B027 (most targets hold nothing)
         """Give back the group's places."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of the scheduler."""
+
+    def child(self, words: Sequence[str], launch: Launch) -> Child:
+        name = launch.process.name
+        state = {STATE_FILE: str(self.store.router_state)} if name == ROUTER else {}
+        return Child(words, self.store.log(name), {**self.secrets, **state})
 
     def prepare(self, launch: Launch, facts: Facts) -> list[str]:
         """Saves the launcher's instructions, and returns its module and arguments."""

@@ -91,8 +91,13 @@ class Supervisor:
         url = next(filter(None, (keeper.url for keeper in keepers)), None)
         self._run = replace(self._run, url=url, processes=statuses)
         if self._run != self._saved:
-            urls = [(k.group.role, *entry) for k in keepers for entry in k.health_urls.items()]
-            targets = monitoring.scrape_targets(self._plan.name, urls)
+            placed = [
+                (keeper.group, process, keeper.facts[process.name])
+                for keeper in keepers
+                for process in keeper.group.processes
+                if process.name in keeper.facts
+            ]
+            targets = monitoring.scrape_targets(self._plan.name, placed)
             with contextlib.suppress(OSError):  # A full disk is no reason to stop serving.
                 write_whole(self._store.folder / monitoring.TARGETS_FILE, targets)
                 self._store.write(self._run)
@@ -131,6 +136,7 @@ def main() -> bool:
     args = parser.parse_args()
     store = Store(args.folder)
     store.create()
+    store.router_state.unlink(missing_ok=True)  # It lists the engines of an earlier run.
     plan = store.read(Plan)
     assert plan is not None
     module = importlib.import_module(f"kvferry_deploy.{plan.cluster.target}.runner")

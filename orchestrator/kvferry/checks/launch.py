@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvferry.checks.registry import Stage, rule
 from kvferry.findings import Finding
-from kvferry.planning.compiler import is_loopback
+from kvferry.planning.router import is_loopback
 from kvferry.planning.transfer import NIXL_PORT
 from kvferry.setup.types import Setup
 from kvferry_deploy.plan import Plan

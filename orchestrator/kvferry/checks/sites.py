@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from kvferry.checks.registry import rule, warning
 from kvferry.files.site import KEY_TARGETS, parse_mount
 from kvferry.findings import Finding
-from kvferry.planning.site import site_of
+from kvferry.planning.site import site_of, time_to_stop_s
 from kvferry.setup.types import Setup
-from kvferry_deploy.slurm.script import WARNING_S
 
 _SECRET = re.compile(
     r"HF_TOKEN|\w*_(HUB_TOKEN|API_KEY|ACCESS_KEY|(ACCESS|AUTH|SESSION)_TOKEN|SECRET|PASSWORD)"
@@ -41,12 +40,12 @@ def keys_suit_the_target(setup: Setup) -> Iterator[Finding]:
 @rule("time-limit")
 def job_outlasts_its_start(setup: Setup) -> Iterator[Finding]:
     """A Slurm job's time limit covers the readiness budget."""
-    limit_s = site_of(setup).time_limit
-    if limit_s is not None and limit_s <= setup.ready_timeout_s + WARNING_S:
+    limit_s, stop_s = site_of(setup).time_limit, time_to_stop_s(setup)
+    if limit_s is not None and limit_s <= setup.ready_timeout_s + stop_s:
         yield Finding(
             setup.site_at("time_limit"),
             f"the job may run for {limit_s / 60:g} min, but start-up may take "
-            f"{setup.ready_timeout_s / 60:g} min and stopping {WARNING_S / 60:g} min.",
+            f"{setup.ready_timeout_s / 60:g} min and stopping {stop_s} s.",
             "raise `time_limit` (write it as 90m or 8h), or lower `ready_timeout`.",
         )
 

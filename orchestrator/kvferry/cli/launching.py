@@ -5,21 +5,31 @@ import json
 import shlex
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib.metadata import distribution
 from pathlib import Path
 
 import typer
 
 from kvferry.cli.progress import Progress
+from kvferry.planning.site import site_of
 from kvferry.setup.types import Setup
-from kvferry_deploy.deployment import Deployment
-from kvferry_deploy.plan import Plan
+from kvferry_deploy.deployment import Deployment, of_plan
+from kvferry_deploy.plan import API_KEY, CONTROL_TOKEN, Plan
 from kvferry_deploy.status import SUPERVISOR, DeployError, ProcessStatus, State, Status
 from kvferry_deploy.store import Origin
 
 TAIL_LINES = 30
+
+Gate = Callable[[str, str | None], None]  # Given a URL and a key. Refuses with a DeployError.
+
+
+@dataclass(frozen=True)
+class Served:
+    url: str
+    api_key: str | None = field(repr=False)
 
 
 def origin_of(setup: Setup) -> Origin:
@@ -29,13 +39,40 @@ def origin_of(setup: Setup) -> Origin:
 
 
 @contextmanager
-def launched(deployment: Deployment, setup: Setup, detach: bool = False) -> Iterator[Status]:
+def serving(
+    setup: Setup, plan: Plan, gate: Gate | None = None, root: Path | None = None
+) -> Iterator[Served]:
+    """Runs a plan on its target for the length of the block. `root` is the state folder."""
+    require_engine(setup)
+    deployment = of_plan(plan, root)
+    with launched(deployment, setup, gate=gate) as status, reached(deployment, status) as served:
+        yield served
+
+
+@contextmanager
+def reached(deployment: Deployment, status: Status, secret: str = API_KEY) -> Iterator[Served]:
+    assert status.url is not None
+    with deployment.reach(status.url) as url:
+        yield Served(url, deployment.store.kept_secrets().get(secret))
+
+
+@contextmanager
+def launched(
+    deployment: Deployment, setup: Setup, detach: bool = False, gate: Gate | None = None
+) -> Iterator[Status]:
+    """With a `gate`, the router turns clients away until the gate has passed."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    deployment.start(origin_of(setup))
+    plan, origin = deployment.plan, origin_of(setup)
+    deployment.plan = plan.held() if gate else plan
+    deployment.start(origin)
     is_detached = False
     try:
         status = _wait_until_ready(deployment)
+        if gate:
+            with reached(deployment, status, CONTROL_TOKEN) as served:
+                gate(served.url, served.api_key)
+            status = _moved(deployment, plan, origin)
         if detach:
             deployment.detach()
             is_detached = True
@@ -50,6 +87,15 @@ def launched(deployment: Deployment, setup: Setup, detach: bool = False) -> Iter
 
 def changed(deployment: Deployment, plan: Plan, origin: Origin) -> Status:
     """Move a running deployment to a new plan. Whatever goes wrong, it stays up."""
+    if deployment.plan.is_held:
+        raise DeployError(
+            f"{plan.name} has not passed its gate. Wait for the `up` that started it, or if that "
+            f"has ended, run `kvferry down {plan.name}`."
+        )
+    return _moved(deployment, plan, origin)
+
+
+def _moved(deployment: Deployment, plan: Plan, origin: Origin) -> Status:
     restarts = {process.name: process.restarts for process in deployment.status().processes}
     deployment.update(plan, origin)
     budget_s = (plan.ready_timeout_s + plan.drain_timeout_s) * len(plan.groups)
@@ -69,6 +115,8 @@ def changed(deployment: Deployment, plan: Plan, origin: Origin) -> Status:
 
 
 def require_engine(setup: Setup) -> None:
+    if not setup.is_local or site_of(setup).python:
+        return
     needed = [setup.platform.module.partition(".")[0]]
     needed += ["nixl"] * (
         needed == ["vllm"] and setup.connector in ("kvferry", "nixl", "nixl-push")

@@ -44,8 +44,7 @@ def up(
             raise already_running(plan.name)
         _report(changed(running, plan, origin_of(setup)), setup.model.name, as_json)
         return
-    if setup.is_local and plan.cluster.python is None:
-        require_engine(setup)
+    require_engine(setup)
     deployment = of_plan(plan)
     with launched(deployment, setup, detach=detach) as status:
         hint = f"Stop it with: kvferry down {plan.name}" if detach else "Ctrl-C stops it."
@@ -63,7 +62,7 @@ def scale(
     as_json: AsJson = False,
 ) -> None:
     """Change the number of replicas in a running deployment. Those that go are drained first."""
-    from kvferry.cli.launching import changed
+    from kvferry.cli.launching import changed, origin_of
     from kvferry.files import document
     from kvferry_deploy.plan import ROUTER
     from kvferry_deploy.store import Origin
@@ -77,20 +76,27 @@ def scale(
     roles = [group.role for group in deployment.plan.groups if group.role != ROUTER]
     if absent := asked.keys() - roles:
         common.wrong_call(f"{deployment.name} has no {min(absent)} pool.")
-    if (origin := deployment.store.read(Origin)) is None:
-        raise DeployError(
-            f"{file} was not started from here. Change `replicas`, and apply it again."
-        )
-    outcome = common.check_document(
-        lambda: document.parse(origin.content.encode(errors="surrogateescape"), origin.source),
-        site or (Path(origin.site) if origin.site else None),
-        "local",
-        port=next(iter(deployment.plan.router.ports.values())),
-        running=deployment.plan,
-        replicas={role: roles.count(role) for role in roles} | asked,
+    origin = deployment.store.read(Origin)  # None if it was started from rendered files.
+    site = site or (Path(origin.site) if origin and origin.site else None)
+
+    def read() -> document.Document:
+        if origin is None:
+            return document.read(common.topology_path(file))
+        return document.parse(origin.content.encode(errors="surrogateescape"), origin.source)
+
+    running, counts = deployment.plan, {role: roles.count(role) for role in roles}
+    options = {"port": running.router.ports["HTTP"], "running": running}
+    now, then = (
+        common.check_document(read, site, "local", replicas=replicas, **options)
+        for replicas in (counts, counts | asked)
     )
-    setup, plan = common.require_plan(outcome, as_json)
-    _report(changed(deployment, plan, origin), setup.model.name, as_json)
+    setup, plan = common.require_plan(then, as_json)
+    if now.plan and now.plan.groups != running.groups and not running.is_held:
+        raise DeployError(
+            f"{running.name} runs with other settings than its files now give, so scaling would "
+            "restart it. Nothing was changed. Roll the change out with `kvferry up` first."
+        )
+    _report(changed(deployment, plan, origin or origin_of(setup)), setup.model.name, as_json)
 
 
 def _report(status: Status, model: str, as_json: bool, hint: str = "") -> None:

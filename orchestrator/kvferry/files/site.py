@@ -96,9 +96,7 @@ class Site(Section):
     )
     drain_timeout: Seconds = Field(300.0, description="How long a replica may take to drain.")
 
-    ray_address: str | None = Field(
-        None, description="HOST:PORT, `auto`, or `local` for a new one."
-    )
+    ray_address: str = Field("auto", description="HOST:PORT, `auto`, or `local` for a new one.")
 
     partition: Word | None = None
     account: Word | None = None

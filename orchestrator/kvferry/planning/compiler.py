@@ -1,28 +1,16 @@
 """Compiles a setup that has passed its checks."""
 
-import ipaddress
 from dataclasses import replace
 
 from kvferry.findings import Finding, InvalidInput
-from kvferry.planning import site
+from kvferry.planning import router, site
 from kvferry.planning.engine import engine_process
-from kvferry.planning.hosts import LOOPBACK, Hosts, OutOfHosts
+from kvferry.planning.hosts import Hosts, OutOfHosts
 from kvferry.planning.replica import Replica
 from kvferry.planning.shape import shape_of
 from kvferry.setup.types import Pool, Setup
-from kvferry_deploy.plan import (
-    API_KEY,
-    CONTROL_TOKEN,
-    ROUTER,
-    Container,
-    Gateway,
-    Group,
-    Plan,
-    Process,
-)
-from kvferry_deploy.refs import Fact, Ref, Text
-
-STOP_TIMEOUT_S = 30.0
+from kvferry_deploy.plan import ROUTER, Container, Gateway, Group, Plan
+from kvferry_deploy.refs import Text
 
 
 def compile_plan(setup: Setup, running: Plan | None = None) -> Plan:
@@ -31,15 +19,15 @@ def compile_plan(setup: Setup, running: Plan | None = None) -> Plan:
     replicas = _seat_replicas(setup, hosts, running.groups if running else ())
     groups = _staggered(replicas, [_group(replica) for replica in replicas])
     spans_hosts = len({process.host for group in groups for process in group.processes}) > 1
-    address = _listen_address(setup, spans_hosts)
+    address = router.listen_address(setup, spans_hosts)
     host = running.router.host if running else groups[0].processes[0].host
-    router = _router(setup, ROUTER if hosts.are_per_replica else host, address)
+    gateway = router.process(setup, ROUTER if hosts.are_per_replica else host, address)
     return Plan(
         name=setup.name,
-        groups=(Group(ROUTER, ROUTER, (router,), setup.image_name or ""), *groups),
+        groups=(Group(ROUTER, ROUTER, (gateway,), setup.image_name or ""), *groups),
         gateway=Gateway(address, site.router_url(setup), site.router_url(setup, "/ready")),
         ready_timeout_s=setup.ready_timeout_s,
-        stop_timeout_s=STOP_TIMEOUT_S,
+        stop_timeout_s=site.stop_timeout_s(setup),
         container=_container(setup),
         addresses=hosts.addresses,
         cluster=site.cluster(setup),
@@ -111,38 +99,6 @@ def _staggered(replicas: list[Replica], groups: list[Group]) -> list[Group]:
                 latest |= dict.fromkeys(seats, process.health_url)
         staggered.append(replace(group, processes=tuple(processes)))
     return staggered
-
-
-def _listen_address(setup: Setup, spans_hosts: bool) -> str:
-    options = setup.topology.router
-    if "host" in options.model_fields_set:
-        return options.host
-    on_cluster = spans_hosts or (setup.site is not None and not setup.is_local)
-    return "0.0.0.0" if on_cluster else LOOPBACK
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
-
-
-def _router(setup: Setup, host: str, address: str) -> Process:
-    options = setup.topology.router
-    values = options.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-    values |= {"host": address, "port": options.port}
-    needs_key = options.auth != "none" and not is_loopback(address)
-    return Process(
-        name=ROUTER,
-        host=host,
-        argv=((Ref(Fact.PYTHON),), ("-m",), ("kvferry_router",)),
-        env={f"KVFERRY_{key.upper()}": (str(value),) for key, value in values.items()},
-        ports={"HTTP": options.port},
-        secrets=(CONTROL_TOKEN, *[API_KEY] * needs_key, *site.secrets_for(setup, is_router=True)),
-        health_url=site.router_url(setup, "/health"),
-        setup=site.router_setup(setup),
-    )
 
 
 def _container(setup: Setup) -> Container | None:

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from kvferry.planning import router
 from kvferry.planning.shape import Shape
 from kvferry.setup.types import Setup
 from kvferry_deploy.plan import assumed_host
 
 LOCAL_HOST = "localhost"
-LOOPBACK = "127.0.0.1"
 # Ports then stay below 20000, from where Ascend's transport picks its own.
 FIRST_PORT, PORTS_PER_DEPLOYMENT = 10_000, 100
 RAY_FIRST_PORT = 7_000  # Ray's workers take theirs from 10002 to 19999.
@@ -36,9 +36,9 @@ class Seat:
 class Hosts:
     def __init__(self, setup: Setup) -> None:
         self._num_devices, self._limit = setup.devices_per_node, setup.engines_per_device
-        self._router_port = setup.topology.router.port
+        self._router_ports = sorted(router.ports(setup).values())
         # Deployments whose routers have different ports then get different engine ports too.
-        offset = self._router_port % 100 * PORTS_PER_DEPLOYMENT
+        offset = setup.topology.router.port % 100 * PORTS_PER_DEPLOYMENT
         self._target = setup.site and setup.site.target
         first_port = (
             RAY_FIRST_PORT + offset % 1000 if self._target == "ray" else FIRST_PORT + offset
@@ -50,7 +50,7 @@ class Hosts:
         self.addresses = {host.name: host.address for host in named if host.address}
         names = [host.name for host in named]
         if setup.is_local:
-            names, self.addresses = [LOCAL_HOST], {LOCAL_HOST: LOOPBACK}
+            names, self.addresses = [LOCAL_HOST], {LOCAL_HOST: router.LOOPBACK}
         self._is_fixed = bool(names)
         self._open = [Host(name, self._base_port) for name in names]
         self._all = {host.name: host for host in self._open}
@@ -89,8 +89,9 @@ class Hosts:
         # Ray may put any two replicas on one node.
         rivals = self._all.values() if self._target == "ray" else (seat.host for seat in seats)
         first = max(host.next_port for host in rivals)
-        if first <= self._router_port < first + count:
-            first = self._router_port + 1
+        for taken in self._router_ports:
+            if first <= taken < first + count:
+                first = taken + 1
         for seat in seats:
             seat.host.next_port = first + count
         return first

@@ -3,14 +3,15 @@
 import json
 import math
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from kvferry.files.site import Site, parse_mount
 from kvferry.setup.types import Setup
 from kvferry_deploy import codec
 from kvferry_deploy.cluster import Cluster, Kubernetes, Mount, Runtime, Slurm
-from kvferry_deploy.refs import Fact, Ref, Text, url
+from kvferry_deploy.refs import Fact, Text, url
 
+MIN_STOP_TIMEOUT_S, EXIT_S = 30.0, 5.0
 DEFAULT_SERVICE_S = 4 * 3600.0  # What a Slurm job gets beyond its readiness budget.
 # With another value of one of these, an engine's cache is of no use to the others.
 CACHE_FLAGS = (
@@ -21,18 +22,6 @@ CACHE_FLAGS = (
     "hf-overrides",
     "block-size",
     "speculative-config",
-)
-ROUTER_REQUIREMENTS = (
-    "aiohttp",
-    "fastapi",
-    "httptools",
-    "httpx",
-    "msgspec",
-    "prometheus-client",
-    "pydantic",
-    "pydantic-settings",
-    "uvloop",
-    "xxhash",
 )
 _CACHE_FOLDERS = {"TRITON_CACHE_DIR": "triton", "VLLM_CACHE_ROOT": "vllm"}
 _ROCM_CACHE_FOLDERS = {"COMGR_CACHE_DIR": "comgr", "AITER_JIT_DIR": "aiter"}
@@ -53,12 +42,18 @@ def generation(setup: Setup) -> str:
     return codec.digest(json.dumps([model, flags], sort_keys=True, default=str))
 
 
-def router_setup(setup: Setup) -> tuple[tuple[Text, ...], ...]:
-    """Where the router runs from a carried copy of kvferry, it may lack a library."""
-    if site_of(setup).target in ("local", "ray"):
-        return ()
-    words = ("-m", "kvferry_deploy.requirements", *ROUTER_REQUIREMENTS)
-    return (((Ref(Fact.PYTHON),), *((word,) for word in words)),)
+def stop_timeout_s(setup: Setup) -> float:
+    """The router gets all of its `shutdown_timeout` to finish its requests."""
+    return max(MIN_STOP_TIMEOUT_S, setup.topology.router.shutdown_timeout + EXIT_S)
+
+
+def time_to_stop_s(setup: Setup) -> int:
+    """How long before its time limit a Slurm job is told to stop."""
+    return math.ceil(stop_timeout_s(setup) + 2 * MIN_STOP_TIMEOUT_S)
+
+
+def beside_topology(setup: Setup, path: Path) -> str:
+    return str(setup.source.parent / path.expanduser())
 
 
 def secrets_for(setup: Setup, is_router: bool) -> tuple[str, ...]:
@@ -97,6 +92,7 @@ def cluster(setup: Setup) -> Cluster:
         for h in site.hosts
         if h.docker_host or h.name != "localhost"
     }
+    tls_files = (setup.topology.router.tls_cert, setup.topology.router.tls_key)
     return Cluster(
         target=site.target,
         hosts=tuple(host.name for host in site.hosts),
@@ -104,6 +100,7 @@ def cluster(setup: Setup) -> Cluster:
         interface=site.interface,
         has_rdma=bool(site.rdma_devices),
         mounts=tuple(_mounts(setup, site)) if runs_images(setup) else (),
+        router_files=tuple(dict.fromkeys(beside_topology(setup, f) for f in tls_files if f)),
         docker_hosts=daemons if site.target == "docker" else {},
         ray_address=site.ray_address,
         ray_resource="NPU" if setup.platform.name == "ascend" else "GPU",
@@ -138,6 +135,7 @@ def _slurm(setup: Setup, site: Site) -> Slurm:
         "account": site.account,
         "gres": None if gres == "none" else gres,
     }
+    values["signal"] = f"B:TERM@{time_to_stop_s(setup)}"
     options = [f"--{name}={value}" for name, value in values.items() if value]
     options += ["--exclusive", "--mem=0"] * setup.is_accelerated
     return Slurm((*options, *site.sbatch), slurm_runtime(setup), site.spare_nodes)

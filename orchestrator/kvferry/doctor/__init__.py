@@ -1,0 +1,1 @@
+"""Inspects a node and the path that its KV caches take."""
