@@ -109,7 +109,9 @@ def main() -> None:
             pipe.recv()
         order = prefill.order(seal, sized(shape, options.tokens).table(options.tokens, seed=2))
         seconds, exact = time_case(order, unready := pipes[: shape.tp])
-        print(f"{name}: {seconds * 1e3:.2f} ms, byte-exact: {exact}", flush=True)
+        if not exact:
+            raise SystemExit(f"{name}: decode's rows differ from prefill's")
+        print(f"{name}: {seconds * 1e3:.2f} ms, byte-exact", flush=True)
     prefill.close()
 
 

@@ -14,6 +14,13 @@ def timed(base: Any) -> type:
     began: dict[str, float] = {}
 
     class Timed(base):
+        def on_new_request(self, request: Any) -> None:
+            if (request.kv_transfer_params or {}).get("fresh_pool"):  # As when the engine started.
+                free = self._kv_cache_manager.block_pool.free_block_queue
+                blocks = free.popleft_n(free.num_free_blocks)
+                free.append_n(sorted(blocks, key=lambda block: block.block_id))
+            super().on_new_request(request)
+
         def update_state_after_alloc(self, request: Any, blocks: Any, num_tokens: int) -> None:
             if num_tokens:
                 began[request.request_id] = time.perf_counter()

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -16,7 +16,7 @@ from kvferry_connectors.layout import Layout
 from kvferry_connectors.messages import Free, Gather, Gathered
 from kvferry_connectors.pairing import Mismatch, merge_extents
 from kvferry_connectors.peers import LoadError, Peer, Peers, Waiting, ask, question_ids
-from kvferry_connectors.plan import Limits, Piece, Want, plan
+from kvferry_connectors.plan import Limits, Piece, Want, plan, replaced_tails
 from kvferry_connectors.seal import SUM_BYTES, Seal
 from kvferry_connectors.space import Space, aligned
 from kvferry_connectors.transport import Region, TransportError
@@ -68,8 +68,8 @@ class Loader:
         self.memory, self.peers = memory, peers
         self.staging = Space(0, len(memory.arena))
         self._zeroed = [
-            merge_extents((cache, cache) for cache in group.caches) if zero_tails else []
-            for group in layout.groups
+            ({cache.name for cache in group.caches}, merge_extents((c, c) for c in group.caches))
+            for group in (layout.groups if zero_tails else ())
         ]
         self._loads: dict[str, Load] = {}
         self._new: queue.SimpleQueue[Load | None] = queue.SimpleQueue()
@@ -89,7 +89,7 @@ class Loader:
 
     def finished(self, wait_s: float = 0.0) -> list[Load]:
         """The loads that have ended since the last call. Waits for one if any is under way."""
-        loads = []
+        loads: list[Load] = []
         self._awaited = bool(wait_s and self._loads)
         try:
             while True:
@@ -154,7 +154,7 @@ class Loader:
         limits = Limits(staged_piece_bytes=room // PIECES_IN_FLIGHT * 63 // 64)  # And checksums.
         layouts = [rank.layout for rank in peer.ranks]
         pieces = deque(plan(layouts, peer.routes, load.order.seal, load.order.want, limits))
-        yield from self._zero_tails(load.order.want)
+        yield from self._zero_tails(load.order.want, pieces)
         moving: list[Waiting[None]] = []
         while True:
             moving = [steps for steps in moving if next(steps, True) is None]
@@ -165,13 +165,18 @@ class Loader:
             else:
                 return
 
-    def _zero_tails(self, want: Want) -> Waiting[None]:
+    def _zero_tails(self, want: Want, pieces: Iterable[Piece]) -> Waiting[None]:
         """vLLM leaves zeroing loaded blocks to us. Another group's stale bytes can read as NaN."""
-        for table, extents in zip(want.tables, self._zeroed, strict=True):
-            for extent in extents if table.ids else ():
-                start = extent.offset + table.ids[-1] * extent.stride
-                self.memory.cache[start : start + extent.num_bytes].zero_()
-        if any(self._zeroed):
+        replaced = replaced_tails(want, pieces) if self._zeroed else set()
+        stale = [
+            (extent.offset + table.ids[-1] * extent.stride, extent.num_bytes)
+            for table, (names, extents) in zip(want.tables, self._zeroed, strict=False)
+            if table.ids and not names <= replaced
+            for extent in extents
+        ]
+        for start, num_bytes in stale:
+            self.memory.cache[start : start + num_bytes].zero_()
+        if stale:
             yield from self._until(self.memory.mark())
 
     def _move(self, load: Load, peer: Peer, piece: Piece) -> Waiting[None]:

@@ -1,6 +1,6 @@
 """The pieces in which a decode rank fetches a range of tokens. Pure and vectorised."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,11 @@ class Want:
     start_token: int
     end_token: int
     tables: list[Table]
+    uncached_groups: tuple[int, ...] = ()  # A prefix hit brings none of their rows.
+
+    def rows(self, bundle: Bundle) -> range:
+        start_token = 0 if bundle.group_index in self.uncached_groups else self.start_token
+        return bundle.held_rows(self.tables[bundle.group_index], start_token, self.end_token)
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,16 @@ def plan(
     return pieces
 
 
+def replaced_tails(want: Want, pieces: Iterable[Piece]) -> set[str]:
+    """The caches whose page in decode's last block is read whole, unused rows included."""
+    names: set[str] = set()
+    for part in (part for piece in pieces if piece.runs is not None for part in piece.parts):
+        bundle = part.link.target
+        if part.slots[-1] // bundle.block_rows == want.tables[bundle.group_index].ids[-1]:
+            names.update(cache.name for cache in bundle.caches)
+    return names
+
+
 def _checked_spans(layout: Layout, seal: Seal) -> list[Span]:
     """A seal has crossed HTTP. No read may leave the memory that prefill has registered."""
     if len(seal.tables) == len(layout.groups):
@@ -135,7 +150,7 @@ def _given_rows(rows: Rows, target: Sharding, source: Sharding) -> tuple[Rows, R
 def _part(link: Link, sealed: list[Span], seal: Seal, want: Want) -> Part | None:
     source, target = link.source, link.target
     table, span = want.tables[target.group_index], sealed[link.source_index]
-    wanted = row_numbers(target.held_rows(table, want.start_token, want.end_token))
+    wanted = row_numbers(want.rows(target))
     rows, source_rows = _given_rows(wanted, target.group.sharding, source.group.sharding)
     if not len(rows):
         return None

@@ -13,8 +13,8 @@ from kvferry_connectors.seal import Seal
 from tests.support import faults
 from tests.support.caches import Record, Shape, random_cache
 from tests.support.ranks import carry_out
-from tests.support.slim import slim
-from tests.support.vllm import running
+from tests.support.slim import EAGER, GRAPHS, slim
+from tests.support.vllm import hand_off, running
 from tests.support.witness import KVFERRY, prompt, wait_until_all_is_free
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -124,12 +124,16 @@ def test_vllms_kernels_read_back_what_they_wrote_after_resharding(record, block_
 @pytest.mark.vllm
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("model", "num_tokens", "must_have"),
-    [("slim-glm-mtp", 4096, "layers.78."), ("slim-v4", 1025, "state_cache")],
+    ("model", "num_tokens", "must_have", "decode_flags"),
+    [("slim-glm-mtp", 4096, "layers.78.", GRAPHS), ("slim-v4", 1025, "state_cache", EAGER)],
     ids=["glm-mtp", "v4"],
 )
-def test_decodes_pages_equal_prefills(model, num_tokens, must_have):
-    specs = (slim(model, role, KVFERRY, 8192, 4 * 10**9) for role in ("prefill", "decode"))
+def test_decodes_pages_equal_prefills(model, num_tokens, must_have, decode_flags):
+    sizes = 4608, 3 * 10**9 if model == "slim-v4" else 10**9
+    specs = (
+        slim(model, "prefill", KVFERRY, *sizes),
+        slim(model, "decode", KVFERRY, *sizes, decode_flags),
+    )
     with running(*specs) as (prefill, decode):
         seen = []
         for tokens in (prompt(num_tokens), prompt(num_tokens)):
@@ -144,3 +148,29 @@ def test_decodes_pages_equal_prefills(model, num_tokens, must_have):
             seen.append(sent)
         assert seen[0] != seen[1]
         wait_until_all_is_free(prefill, decode)
+
+
+@pytest.mark.vllm
+@pytest.mark.timeout(1200)
+def test_a_handoff_gives_the_logprobs_of_one_engine_in_vllms_default_layout():
+    flags = (*EAGER, '--hf-overrides={"num_hidden_layers": 7}')
+    roles = "aggregated", "prefill", "decode"
+    with running(*(slim("slim-glm", r, KVFERRY, 4608, 10**8, flags) for r in roles)) as engines:
+        whole, prefill, decode = engines
+        assert ["Using BLHNC KV" in e.log.read_text() for e in engines] == [False, True, True]
+        for engine in engines:
+            faults.call(engine, "enliven_weights")
+        tokens = prompt(3009)  # More than the indexer selects, and one past a block's edge.
+        other = prompt(1500) + tokens[1500:]
+
+        def logprobs(reply):
+            return torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"])
+
+        forced = {"max_tokens": 8, "logprobs": 0, "allowed_token_ids": [7]}
+        whole.complete(tokens)  # So that it too starts from cached rows and the last token.
+        expected = logprobs(whole.complete(tokens, **forced))
+        error = (logprobs(hand_off(prefill, decode, tokens, **forced)) - expected).abs().max()
+        control = (logprobs(whole.complete(other, **forced)) - expected).abs().max()
+        print(f"logprobs differ by {error:.5f}, and by {control:.5f} with half the prompt changed")
+        assert decode.transferred_tokens() == len(tokens)
+        assert error < control / 4

@@ -190,6 +190,15 @@ def test_a_long_prompt_takes_few_descriptors_and_bounded_staging():
     assert all(piece.runs is None and piece.packed_bytes <= 64 << 20 for piece in pieces)
 
 
+def test_a_group_outside_the_prefix_cache_is_moved_in_spite_of_a_hit():
+    shape = Shape(keeps="window")
+    layouts, table = [shape.layout([Record("window", (528,))], 0)], shape.table(265, first=2)
+    routes, seal = pair(layouts, layouts[0]), Seal(265, [table], 0, 1)
+    for uncached, first_row in (((), 256), ((0,), 128)):
+        (piece,) = plan(layouts, routes, seal, Want(256, 265, [table], uncached), Limits(1 << 20))
+        assert piece.parts[0].source_rows.tolist() == list(range(first_row, 265))
+
+
 def test_pipeline_stages_each_give_their_layers():
     whole = Shape().layout([Record("mla", (656,), layers=4)], 0)
     group, replace = whole.groups[0], msgspec.structs.replace

@@ -31,7 +31,7 @@ V41_CACHES = [
     {"name": "attn.compressor.state_cache", "layers": [1], "plane_bytes": [4096]}
     | {"block_size": 8, "ring": True},
 ]
-V41 = (f"--hf-overrides={json.dumps({'witness_caches': V41_CACHES})}", "--no-enable-prefix-caching")
+V41 = (f"--hf-overrides={json.dumps({'witness_caches': V41_CACHES})}",)
 LAYER_MAJOR = {"env": {"VLLM_KV_CACHE_LAYOUT": "LBNHC"}}
 
 
@@ -98,8 +98,6 @@ def test_no_row_is_wrong_with_many_requests_at_once(pair):
 
 def test_only_what_decode_lacks_is_moved(pair):
     prefill, decode = pair
-    if V41[0] in decode.spec.flags:
-        pytest.skip("the witness does not replay a window after a prefix hit")
 
     def mla_bytes_of(tokens):
         before = decode.metric("vllm:kvferry_bytes_total", kind="mla")
@@ -108,8 +106,10 @@ def test_only_what_decode_lacks_is_moved(pair):
         return decode.metric("vllm:kvferry_bytes_total", kind="mla") - before
 
     shared, cold = prompt(1024), mla_bytes_of(prompt(1281))
-    mla_bytes_of(shared + prompt(9))
+    mla_bytes_of(shared + prompt(1))  # V4 is cached only where its windows met a block edge.
     assert mla_bytes_of(shared + prompt(257)) == pytest.approx(cold / 5, rel=0.01)
+    # A window reaches back into the hit here, and V4.1 keeps its window out of the prefix cache.
+    assert mla_bytes_of(shared + prompt(9)) < cold / 100
 
 
 def test_metrics_count_bytes_seconds_and_descriptors_by_kind(pair):

@@ -67,6 +67,14 @@ class Faults:
     def staging_in_use(self):
         return (_ours().source or _ours().loader).staging.used_bytes
 
+    def enliven_weights(self):
+        """vLLM's dummy weights are so small that attention leaves no trace in the output."""
+        for name, weight in self.get_model().named_parameters():
+            if "norm" in name and name.endswith("weight"):
+                weight.data.fill_(1)
+            elif weight.dim() > 1 and float(weight.data.abs().max()) < 0.002:  # Some are views.
+                weight.data.mul_(64)
+
     def page_digests(self, block_ids):
         """For each layer, a digest of these blocks of vLLM's own tensor, and its non-zero bytes."""
         import torch

@@ -15,8 +15,14 @@ FLAGS = {
     "slim-v4": ("--kv-cache-dtype=fp8", "--block-size=256"),
 }
 COMMON = (
-    *("--load-format=dummy", "--skip-tokenizer-init", "--enforce-eager", "--max-num-seqs=64"),
-    *("--gpu-memory-utilization=0.05", "--max-num-batched-tokens=8192", *faults.FLAGS),
+    *("--load-format=dummy", "--skip-tokenizer-init", "--max-num-seqs=64"),
+    *("--gpu-memory-utilization=0.02", "--max-num-batched-tokens=4096", *faults.FLAGS),
+)
+EAGER = ("--enforce-eager",)
+GRAPHS = (  # CUDA graphs for decode steps, without the minutes that torch.compile takes.
+    '--compilation-config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", '
+    '"cudagraph_capture_sizes": [2, 16, 24, 64]}',
+    '--kernel-config={"enable_jit_warmup": false}',
 )
 ENV = faults.ENV | {
     "KVFERRY_CPU": "0",
@@ -27,7 +33,7 @@ ENV = faults.ENV | {
 }
 
 
-def slim(model, role, connector, max_tokens, cache_bytes, flags=(), env=None):
+def slim(model, role, connector, max_tokens, cache_bytes, flags=EAGER, env=None):
     sizes = f"--max-model-len={max_tokens}", f"--kv-cache-memory-bytes={cache_bytes}"
     flags = (*COMMON, *FLAGS[model], *sizes, *flags)
     return Spec(str(MODELS / model), role, flags, connector, ENV | (env or {}))

@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlBaseConnector
 from vllm.platforms import current_platform
@@ -42,10 +43,11 @@ class KvferryConnector(NixlBaseConnector):
         options = settings.parse(transfer.kv_connector_extra_config)
         if role == KVConnectorRole.WORKER:
             self.connector_worker = Worker(vllm_config, kv_cache_config, options)
+            speculates = vllm_config.speculative_config is not None
+            self._has_drafter = speculates and get_pp_group().is_last_rank
         else:
             scheduler = PrefillScheduler if transfer.is_kv_producer else DecodeScheduler
             self.connector_scheduler = scheduler(vllm_config, self.engine_id, kv_cache_config)
-        self._has_drafter = vllm_config.speculative_config is not None
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:

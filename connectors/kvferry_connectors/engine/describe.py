@@ -20,7 +20,10 @@ def _refuse(what: str) -> ValueError:
 def allocation(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     """The one allocation that all of a rank's caches are views of, as flat bytes."""
     if len({tensor.untyped_storage().data_ptr() for tensor in tensors.values()}) != 1:
-        raise _refuse("caches that lie in several allocations")
+        raise ValueError(
+            "kvferry's connector needs all caches in one allocation, and vLLM's extensible KV "
+            "cache has made one for each layer. Set --no-enable-extensible-kv-cache."
+        )
     first = next(iter(tensors.values()))
     return torch.empty(0, dtype=torch.uint8, device=first.device).set_(first.untyped_storage())
 

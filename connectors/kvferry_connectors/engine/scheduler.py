@@ -169,6 +169,8 @@ class DecodeScheduler(Scheduler):
         self._faults: dict[str, str] = {}
         self._start_tokens: dict[str, int] = {}  # Of the requests whose load has not begun.
         self._clients: OrderedDict[str, side_channel.Client] = OrderedDict()
+        groups = enumerate(self.kv_cache_config.transfer_groups)
+        self._uncached_groups = tuple(i for i, group in groups if not group.prefix_cacheable)
 
     def on_new_request(self, request: Request) -> None:
         params, request_id = request.kv_transfer_params or {}, request.request_id
@@ -209,7 +211,9 @@ class DecodeScheduler(Scheduler):
             self._step.rejected[request_id] = self._faults[request_id]
         else:
             given, end = self._tickets[request_id], start + num_external_tokens
-            want = Want(start, end, self._tables(blocks.get_block_ids(), end))
+            want = Want(
+                start, end, self._tables(blocks.get_block_ids(), end), self._uncached_groups
+            )
             order = Order(request_id, given.address, given.kvferry_incarnation, given.seal, want)
             self._step.orders.append(order)
 

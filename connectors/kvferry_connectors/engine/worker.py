@@ -23,7 +23,7 @@ from kvferry_connectors.source import Source
 
 logger = logging.getLogger("vllm.kvferry")
 # An idle engine sleeps a millisecond between steps, which is longer than a short load takes.
-IDLE_WAIT_S = 0.003
+IDLE_WAIT_S = 0.005
 
 
 def _own_host() -> str:
@@ -108,7 +108,7 @@ class Worker:
         return self._stats
 
     def shutdown(self) -> None:
-        for part in (self.source, self.loader, self.rank and self.rank.transport):
+        for part in (self.source, self.loader, self.rank.transport if self.rank else None):
             if part is not None:
                 part.close()
         self.source = self.loader = self.rank = None

@@ -39,6 +39,8 @@ class NixlTransport:
     def __init__(self, regions: Sequence[torch.Tensor], backend: str, serves: bool) -> None:
         if regions[0].is_cuda:  # Else a read within one host silently goes over TCP.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        # As vLLM does for its own NIXL agents, against a leak in UCX's registration cache.
+        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
         config = nixl.nixlAgentConfig()
         config.useProgThread = serves  # A reader makes progress as it polls.
         config.pthrDelay = IDLE_WAIT_US
