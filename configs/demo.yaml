@@ -6,3 +6,4 @@ engine:
   max-model-len: 2048
 prefill: {replicas: 1}
 decode: {replicas: 1}
+router: {local_prefill: never}  # Or else a prompt this short would need no handoff.

@@ -29,7 +29,8 @@ def deployments(tmp_path_factory):
             pass
         ports.append(port % 100)
         files[name] = folder / f"{name}.yaml"
-        files[name].write_text(f"model: {MODEL}\nhardware: cpu\nrouter: {{port: {port}}}\n{pools}")
+        router = json.dumps({"port": port, "local_prefill": "never", "canary_interval": 0})
+        files[name].write_text(f"model: {MODEL}\nhardware: cpu\nrouter: {router}\n{pools}")
 
     def up(file):
         result = kvferry("up", file, "--detach", env=env, timeout=550)

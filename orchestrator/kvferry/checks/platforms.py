@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvferry.checks.registry import Stage, rule, warning
 from kvferry.findings import Finding
 from kvferry.flags.values import parse_integer
-from kvferry.memory.budget import default_batch_tokens
+from kvferry.memory.budget import batch_tokens
 from kvferry.planning.shape import Balancing, shape_of
 from kvferry.setup.types import Pool, Setup
 from kvferry_deploy.plan import Plan
@@ -55,9 +55,7 @@ def mori_decode_is_lean(setup: Setup) -> Iterator[Finding]:
         if not str(decode.flags.get("all2all-backend")).startswith("mori"):
             continue
         flag = "max-num-batched-tokens"
-        if (
-            size := decode.flags.integer(flag) or default_batch_tokens(setup)
-        ) > MORI_DECODE_BATCH_TOKENS:
+        if (size := batch_tokens(setup, decode)) > MORI_DECODE_BATCH_TOKENS:
             cause = (
                 f"`{flag}` is {size}, and MoRI sends a buffer of that width at each decode step."
             )

@@ -5,7 +5,20 @@ from typing import Annotated
 
 import typer
 
-from kvferry.cli import demo, files, operate, patch, render, route, up
+from kvferry.cli import (
+    bench,
+    demo,
+    doctor,
+    files,
+    gate,
+    operate,
+    patch,
+    render,
+    route,
+    size,
+    sweep,
+    up,
+)
 from kvferry.findings import InvalidInput
 from kvferry_deploy.status import DeployError
 
@@ -23,8 +36,14 @@ for command in (
     operate.status,
     operate.logs,
     operate.down,
-    patch.patch,
     route.route,
+    gate.gate,
+    bench.bench,
+    sweep.sweep,
+    sweep.compare,
+    size.size,
+    patch.patch,
+    doctor.doctor,
 ):
     app.command()(command)
 

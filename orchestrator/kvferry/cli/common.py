@@ -1,10 +1,10 @@
 """Arguments and steps that several commands share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import typer
 
@@ -12,10 +12,16 @@ from kvferry.files import shipped
 from kvferry.findings import Finding, InvalidInput, closest
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from kvferry.checks import Outcome
     from kvferry.files.document import Document
+    from kvferry.files.site import Site
     from kvferry.setup.types import Setup
+    from kvferry.urls import Access
     from kvferry_deploy.plan import Plan
+
+ModelT = TypeVar("ModelT", bound="BaseModel")
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A topology file, or a shipped topology's name.")
@@ -64,17 +70,45 @@ def check_document(
 ) -> "Outcome":
     """`target` is the one to assume when there is no site file."""
     from kvferry import checks
-    from kvferry.files.site import Site
-    from kvferry.setup.loading import read_site
 
-    if site_file is not None and (site_file.is_dir() or not site_file.exists()):
-        wrong_call(f"the site file {site_file} does not exist.")
     try:
-        assumed = Site.model_validate({"target": target}) if target else None
-        site, site_source = read_site(site_file) if site_file else (assumed, None)
+        site, site_source = site_at(site_file, target)
         return checks.check(read(), site, site_source, **options)
     except InvalidInput as invalid:
         return checks.Outcome(invalid.findings)
+
+
+def site_at(file: Path | None, target: str | None = None) -> "tuple[Site | None, Document | None]":
+    from kvferry.files.site import Site
+    from kvferry.setup.loading import read_site
+
+    if file is None:
+        return Site.model_validate({"target": target}) if target else None, None
+    if file.is_dir() or not file.exists():
+        wrong_call(f"the site file {file} does not exist.")
+    return read_site(file)
+
+
+def options_of(model: type[ModelT], given: Mapping[str, Any]) -> ModelT:
+    """Reads a command's options as the keys of the same names would be read from a file."""
+    from pydantic import ValidationError
+
+    values = {k: v for k, v in given.items() if k in model.model_fields and v is not None}
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        flag = str(fault["loc"][0]).replace("_", "-")
+        wrong_call(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.")
+
+
+def access_to(url: str) -> "Access":
+    from kvferry import urls
+
+    try:
+        return urls.access_to(url)
+    except ValueError as error:
+        wrong_call(f"the URL cannot be used: {error}.")
 
 
 def require_plan(outcome: "Outcome", as_json: bool = False) -> tuple["Setup", "Plan"]:

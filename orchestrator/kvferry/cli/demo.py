@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import tempfile
 import time
 from pathlib import Path
@@ -32,6 +31,7 @@ def demo(
     from kvferry.files import document
     from kvferry.files.site import Site
     from kvferry.planning.report import describe
+    from kvferry.urls import free_port
     from kvferry_deploy.deployment import of_plan
 
     began = time.monotonic()
@@ -40,7 +40,7 @@ def demo(
         source.root.value["model"].value = (
             str(Path(model).resolve()) if Path(model).exists() else model
         )
-    setup, plan = common.require_plan(checks.check(source, Site(), port=_free_port()))
+    setup, plan = common.require_plan(checks.check(source, Site(), port=free_port()))
     decode = next(p for p in describe(plan)["processes"] if p["role"] == "decode")
     require_engine(setup)
     state = Path(tempfile.mkdtemp(prefix="kvferry-demo-"))
@@ -53,11 +53,6 @@ def demo(
         )
     shutil.rmtree(state)  # After a failure the logs stay, and the error names them.
     typer.echo(f"Stopped, after {time.monotonic() - began:.0f} s. Next: kvferry init")
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def _converse(url: str, key: str | None, decode_url: str, model: str, question: str) -> None:

@@ -114,7 +114,7 @@ class _Reader:
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             self.fail(line, f"the tag {shown(event.tag)} is not supported.", "quote the value.")
         if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style or event.tag else _scalar(event.value)
+            value = event.value if event.style or event.tag else scalar(event.value)
             node = Node(line, value, event.value, num_chars=len(event.value))
         else:
             node = self._collection(line, isinstance(event, yaml.MappingStartEvent), depth)
@@ -160,7 +160,7 @@ class _Reader:
         return own
 
 
-def _scalar(text: str) -> object:
+def scalar(text: str) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):

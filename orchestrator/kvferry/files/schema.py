@@ -36,7 +36,7 @@ def _not_boolean(value: object) -> object:
     return value
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
@@ -52,7 +52,7 @@ def _variables(env: dict[str, str | None]) -> dict[str, str | None]:
 Environment = Annotated[dict[str, str | None], AfterValidator(_variables)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[Whole, Field(ge=1, le=4096)]
-Words = Annotated[list[str], BeforeValidator(_listed)]
+Words = Annotated[list[str], BeforeValidator(listed)]
 
 
 def validate(model: type[ModelT], document: Document) -> ModelT:

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, Field, JsonValue
 
 from kvferry.files.image import ImageOrName
 from kvferry.files.schema import Count, Environment, Section, Words
+from kvferry.gate.options import GateKey
+from kvferry.sweep.options import SweepOptions
 from kvferry_router.record import Connector, Role
 from kvferry_router.settings import RouterOptions, Seconds
 
@@ -62,6 +64,8 @@ class Topology(EngineOptions):
     decode: PoolSpec = PoolSpec()
     aggregated: PoolSpec = PoolSpec()
     router: RouterOptions = RouterOptions()
+    gate: GateKey | None = Field(None, description="What `up` must pass before it takes clients.")
+    sweep: SweepOptions = Field(default_factory=SweepOptions)
 
     @property
     def pools(self) -> dict[Role, PoolSpec]:

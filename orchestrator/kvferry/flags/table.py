@@ -3,8 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from functools import cache
-
-from kvferry.catalog import DATA
+from pathlib import Path
 
 VLLM = "0.36.0"
 
@@ -23,7 +22,9 @@ class FlagSpec:
 
 @cache
 def specs() -> dict[str, FlagSpec]:
-    entries = json.loads((DATA / "flags" / f"{VLLM}.json").read_bytes())
+    entries = json.loads(
+        (Path(__file__).parents[1] / "catalog/data/flags" / f"{VLLM}.json").read_bytes()
+    )
     return {name: FlagSpec(**entry) for name, entry in entries.items()}
 
 

@@ -8,6 +8,7 @@ from kvferry.setup.types import Pool, Setup
 
 GIB = 2**30
 DEFAULT_UTILIZATION = 0.92  # vLLM's.
+CPU_BATCH_TOKENS, CPU_SEQUENCES = 512, 64  # The defaults of our CPU platform.
 SHARED_UTILIZATION = 0.9  # For all the engines on one device.
 # Activations, graphs and buffers. In published runs they and the error in our figure for the
 # weights come to 10-14 GiB, and that error alone to about 3.
@@ -66,12 +67,11 @@ def budget_of(setup: Setup, pool: Pool) -> Budget | None:
     default = DEFAULT_UTILIZATION if sharers == 1 else SHARED_UTILIZATION / sharers
     share = 1.0 if fixed else float(pool.flags.get("gpu-memory-utilization", default))
     max_tokens = context_tokens(setup, pool)
-    batch_tokens = pool.flags.integer("max-num-batched-tokens") or default_batch_tokens(setup)
     has_logits = setup.model.family == "deepseek-v41"
     return Budget(
         usable_bytes=memory_gib * GIB * share,
         weight_bytes=weights.bytes_per_device(setup.model, pool),
-        logits_bytes=2 * batch_tokens * (max_tokens or 0) * has_logits,
+        logits_bytes=2 * batch_tokens(setup, pool) * (max_tokens or 0) * has_logits,
         fixed_cache_bytes=fixed,
         token_bytes=cache.bytes_per_token(setup, pool),
         max_tokens=max_tokens,
@@ -80,8 +80,25 @@ def budget_of(setup: Setup, pool: Pool) -> Budget | None:
 
 def default_batch_tokens(setup: Setup) -> int:
     """vLLM's `max-num-batched-tokens` for a device of this size."""
-    memory_gib = setup.hardware.memory_gib or 0
+    if setup.platform.name == "cpu":
+        return CPU_BATCH_TOKENS
+    memory_gib = _class_gib(setup)
     return 16_384 if memory_gib >= 160 else 8192 if memory_gib >= 70 else 2048
+
+
+def batch_tokens(setup: Setup, pool: Pool) -> int:
+    return pool.flags.integer("max-num-batched-tokens") or default_batch_tokens(setup)
+
+
+def max_sequences(setup: Setup, pool: Pool) -> int:
+    default = 1024 if _class_gib(setup) >= 70 else 256
+    default = CPU_SEQUENCES if setup.platform.name == "cpu" else default
+    return pool.flags.integer("max-num-seqs") or min(default, batch_tokens(setup, pool))
+
+
+def _class_gib(setup: Setup) -> float:
+    """The simulated engine has the defaults of an 80 GiB device."""
+    return setup.hardware.memory_gib or (80 if setup.platform.name == "sim" else 0)
 
 
 def context_tokens(setup: Setup, pool: Pool) -> int | None:

@@ -93,6 +93,12 @@ class Pool:
         return self.devices_per_rank * self.dp
 
     @property
+    def shape(self) -> str:
+        sizes = {"TP": self.tp, "PP": self.pp, "DP": self.dp, "DCP": self.dcp}
+        words = [f"{name}{size}" for name, size in sizes.items() if size > 1] + ["EP"] * self.ep
+        return "/".join(words) or "TP1"
+
+    @property
     def speculation(self) -> dict[str, Any]:
         """`speculative-config`, with the three short flags that stand for its keys."""
         short = {

@@ -1,0 +1,1 @@
+"""Proves that a server's answers are right. Importing this package loads nothing heavy."""

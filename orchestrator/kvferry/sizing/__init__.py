@@ -1,0 +1,1 @@
+"""Advises on shapes and on the ratio of prefill to decode, without launching anything."""

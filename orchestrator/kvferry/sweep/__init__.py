@@ -1,0 +1,1 @@
+"""Measures many shapes of one topology. Importing this package loads nothing heavy."""
