@@ -10,7 +10,7 @@ import msgspec
 from kvferry_router import apis, replies
 from kvferry_router.apis import Json
 from kvferry_router.body import Body
-from kvferry_router.call import Call
+from kvferry_router.call import Call, new_id
 from kvferry_router.core.fleet import Fleet, Rank
 from kvferry_router.core.life import ENDINGS, NEXT_TICKETS, Ticket
 from kvferry_router.core.placement import Route
@@ -59,6 +59,8 @@ class Attempt:
         "at",
         "handoff",
         "num_cached_tokens",
+        "prefill_s",
+        "prefilled",
         "route",
         "ticket",
     )
@@ -82,6 +84,8 @@ class Attempt:
         self.at = route.prefill or route.decode
         self.ticket = Ticket.NONE
         self.num_cached_tokens: int | None = None
+        self.prefilled: replies.Prefilled | None = None
+        self.prefill_s = 0.0
         self.handoff: Pull | None = None
         if route.prefill:
             protocol = PROTOCOLS[route.prefill.engine.connector]
@@ -107,6 +111,7 @@ class Attempt:
             return None
         reply = await prefilling.reply()
         self.route.release_prefill()
+        self.prefill_s = prefilling.heard_at_s - (prefilling.sent_at_s or prefilling.heard_at_s)
         if reply.status != 200:
             replies.check_status(rank.engine.name, reply)
             return reply
@@ -148,6 +153,7 @@ class Attempt:
     def _send(self, rank: Rank, path: str, leg: bytes, patience_s: float) -> Exchange:
         request_id = (self.handoff or self._call).request_id
         lines = b"%bx-request-id: %b\r\n" % (self._call.header_lines, request_id.encode())
+        lines += self.route.header_lines
         ranks = rank.engine.record.ranks
         if ranks.count > 1:  # The header counts only the ranks behind this URL.
             lines += b"x-data-parallel-rank: %d\r\n" % (rank.index - ranks.first)
@@ -170,7 +176,7 @@ class Attempt:
     def _take_ticket(self, handoff: Pull, reply: Reply) -> None:
         assert self._prefilling
         peer, metrics = self._prefilling.peer, self._services.metrics
-        prefilled = replies.read_prefilled(peer, reply.body)
+        prefilled = self.prefilled = replies.read_prefilled(peer, reply.body)
         if not prefilled.kv_transfer_params and not handoff.is_concurrent:
             raise replies.failure_in(peer, replies.json_object(reply.body)) or LegError(
                 Cause.ENGINE_ERROR,
@@ -180,7 +186,7 @@ class Attempt:
         self.num_cached_tokens = prefilled.num_reported_cached_tokens()
         if prefilled.usage and not self._is_trial:
             metrics.prompt_tokens += prefilled.usage.num_prompt_tokens()
-            metrics.cached_tokens += prefilled.num_cached_tokens()
+            metrics.cached_tokens += prefilled.num_cached_tokens() or 0
         if not handoff.is_concurrent:
             self._params = handoff.decode_params(prefilled.kv_transfer_params or {})
             self._issued_at_s = self._prefilling.heard_at_s
@@ -210,7 +216,12 @@ class Attempt:
             patience_s = settings.first_token_timeout
         if self.handoff and self.handoff.is_concurrent:
             patience_s = max(patience_s, settings.prefill_timeout)
-        leg = body.leg(self._changes, self._params)
+        salt = self.route.decode.engine.cache_salt
+        if self.route.pair and self.route.pair.quarantine:
+            if not (self._is_trial or self._call.pin):
+                raise LegError(Cause.QUARANTINED, f"{self.route.pair.name} is quarantined")
+            salt = new_id()
+        leg = body.leg(self._changes | body.salted(salt) if salt else self._changes, self._params)
         self._decoding = self._send(
             self.route.decode, body.api.path, leg, self._patience_s or patience_s
         )

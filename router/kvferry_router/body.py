@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -93,6 +94,14 @@ class Body:
         if self.api is apis.RESPONSES:
             changes["store"] = False
         return changes
+
+    def salted(self, salt: str) -> Json:
+        """The change that sets this request apart from all without `salt`. Tenants stay apart."""
+        own = self.get("cache_salt")
+        if own is None:
+            return {"cache_salt": salt}
+        is_valid = isinstance(own, str) and own  # If not, the engine refuses it.
+        return {"cache_salt": sha256(f"{salt}{own}".encode()).hexdigest()} if is_valid else {}
 
     def wants_logprobs(self) -> bool:
         """In completions, `logprobs: 0` asks for those of the sampled tokens."""

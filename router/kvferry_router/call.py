@@ -34,7 +34,7 @@ class Sink(Protocol):
 
 
 class Call:
-    __slots__ = ("body", "header_lines", "pin", "request_id")
+    __slots__ = ("body", "header_lines", "pin", "request_id", "session_id")
 
     def __init__(
         self, body: Body, headers: Iterable[tuple[bytes, bytes]] = (), pin: "Pin | None" = None
@@ -42,12 +42,16 @@ class Call:
         """The names in `headers` are in lower case."""
         self.body, self.pin = body, pin
         self.header_lines = b""
-        request_id = None
+        request_id = self.session_id = None
         for name, value in headers:
             if name == b"x-request-id":
                 request_id = value.decode("latin-1")
             elif name not in _NOT_FORWARDED:
                 self.header_lines += b"%b: %b\r\n" % (name, value)
+                if name == b"x-session-id":
+                    self.session_id = value.decode("latin-1")
+        if "session_id" in body.fields and isinstance(session_id := body.get("session_id"), str):
+            self.session_id = session_id
         request_id = request_id or body.get("request_id")
         is_safe = isinstance(request_id, str) and _SAFE_ID.fullmatch(request_id)
         self.request_id = request_id if request_id and is_safe else new_id()

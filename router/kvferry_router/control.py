@@ -1,13 +1,13 @@
 """The control API: list, add, drain and remove engines."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Request, Response
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from kvferry_router.auth import ControlToken
-from kvferry_router.core.fleet import Engine, Fleet, State
+from kvferry_router.core.fleet import Engine, Fleet, PairState, State
 from kvferry_router.errors import GatewayError
 from kvferry_router.record import NAME_PATTERN, EngineRecord, Role
 
@@ -37,7 +37,7 @@ class RankView(BaseModel):
 class PairView(BaseModel):
     prefill: str
     decode: str
-    state: Literal["healthy", "avoided"]
+    state: PairState
     reason: str
 
 
@@ -144,8 +144,8 @@ def _routes(fleet: Fleet) -> APIRouter:
             PairView(
                 prefill=prefill.name,
                 decode=decode.name,
-                state="avoided" if pair.breaker.is_open else "healthy",
-                reason=pair.breaker.reason,
+                state=pair.state,
+                reason=pair.reason,
             )
             for (prefill, decode), pair in fleet.pairs.items()
         ]

@@ -23,6 +23,10 @@ class GatewayError(Exception):
         self.status = status
         self.code = code
 
+    @classmethod
+    def overloaded(cls, problem: str) -> "GatewayError":
+        return cls(429, "overloaded", f"The router {problem}. Try again shortly.")
+
 
 class StartupError(Exception):
     """The router cannot start with these settings."""
@@ -37,6 +41,7 @@ class Cause(StrEnum):
     BUSY = "busy"
     ABORTED = "aborted"
     HANDOFF_EXPIRED = "handoff_expired"
+    QUARANTINED = "quarantined"
     TOKEN_IDS_IGNORED = "token_ids_ignored"
     OUT_OF_SOCKETS = "out_of_sockets"
     SHUTDOWN = "shutdown"

@@ -7,9 +7,11 @@ from urllib.parse import urlsplit
 from kvferry_router.admission import Admission
 from kvferry_router.attempt import Services
 from kvferry_router.call import Call, Sink
+from kvferry_router.canaries import Canaries
 from kvferry_router.core.fleet import Fleet
 from kvferry_router.core.placement import Need, choose
 from kvferry_router.journey import Journey
+from kvferry_router.kv_events import Subscriptions
 from kvferry_router.lookups import Lookups
 from kvferry_router.metrics import Metrics
 from kvferry_router.monitor import Monitor
@@ -35,12 +37,19 @@ class Gateway:
         self._services = Services(settings, self.fleet, Upstream(settings), self.metrics, Tasks())
         self.lookups = Lookups(self._services)
         self._monitor = Monitor(self._services)
+        self.subscriptions = Subscriptions(self._services, admission.dispatcher)
+        self._canaries = canaries = Canaries(self._services, admission.dispatcher.scheduler)
         self.metrics.gauges = {
             "active_requests": ("Requests that hold a route.", lambda: admission.num_active),
             "queued_requests": ("Requests that wait for one.", lambda: admission.num_queued),
             "buffered_bytes": ("Request bodies in memory.", lambda: admission.num_buffered_bytes),
             "ready": ("1 if /ready answers 200.", lambda: self.why_not_ready() is None),
         }
+        if settings.canary_interval != 0:
+            self.metrics.gauges["canary_age_seconds"] = (
+                "Longest that a rank has gone without a canary.",
+                lambda: canaries.coverage.age_s(monotonic()),
+            )
         pools: dict[Role, list[str]] = {
             "prefill": settings.prefill,
             "decode": settings.decode,
@@ -52,6 +61,8 @@ class Gateway:
 
     def start(self) -> None:
         self._monitor.start()
+        self.subscriptions.start()
+        self._canaries.start()
 
     def journey(self, call: Call, sink: Sink) -> Journey:
         return Journey(self._services, self.admission, self.lookups, call, sink)
@@ -66,11 +77,13 @@ class Gateway:
         admission = self.admission
         admission.is_closed = True
         began_s = monotonic()
+        await self._canaries.stop()
         while admission.num_active or admission.num_queued:
             if monotonic() - began_s >= self.settings.shutdown_timeout:
                 break
             await asyncio.sleep(_DRAIN_POLL_S)
         admission.turn_away_waiters()
+        await self.subscriptions.stop()
         await self._monitor.stop()
         await self._services.upstream.close()
         await self._services.chores.cancel()

@@ -3,16 +3,18 @@
 import logging
 from time import monotonic
 
-from kvferry_router import replies, resume
+from kvferry_router import replies, resume, usage
 from kvferry_router.admission import Admission
 from kvferry_router.apis import Json
 from kvferry_router.attempt import Attempt, Services
 from kvferry_router.call import Call, Sink
 from kvferry_router.core.blame import POLICIES, acquit, blame
+from kvferry_router.core.job import Job
 from kvferry_router.core.life import NEXT_PHASES, Phase
 from kvferry_router.core.placement import Need, Party, Route
 from kvferry_router.errors import Cause, GatewayError, Headers, LegError, Reply
 from kvferry_router.exchange import Exchange
+from kvferry_router.fingerprints import prompt_of
 from kvferry_router.lookups import Lookups
 from kvferry_router.pins import route_headers
 from kvferry_router.stream import Stream
@@ -37,7 +39,12 @@ class Journey:
         self._stream = Stream(body.api, sink, self._is_resumable, hides_ids)
         self._failures: dict[Party, LegError] = {}
         self._skip_reason = body.reason_to_skip_prefill()
-        self._need = Need(self._skip_reason is None, self._failures)
+        self._need = Need(
+            self._skip_reason is None,
+            self._failures,
+            prompt=prompt_of(body, call.header_lines),
+            session_id=call.session_id,
+        )
         self._error: LegError | None = None
         self._num_retries = self._num_free_retries = self._num_chunks_at_failure = 0
         self._transcript: Transcript | None = None
@@ -102,6 +109,8 @@ class Journey:
             self._services.metrics.retries[self._error.cause] += 1
         elif self._skip_reason and route.decode.engine.record.role == "decode":
             self._services.metrics.skipped_prefills[self._skip_reason] += 1
+        elif route.job and route.job.local_reason:
+            self._services.metrics.skipped_prefills[route.job.local_reason] += 1
         return route
 
     async def _attempt(self, attempt: Attempt) -> Reply | None:
@@ -110,6 +119,8 @@ class Journey:
             self._enter(Phase.PREFILL)
             if refusal := await attempt.prefill():
                 return self._whole(route, refusal)
+            if route.job and attempt.prefilled:
+                self._note_prefilled(route.job, attempt.prefilled)
         self._enter(Phase.HANDOFF if route.prefill and self._body.is_stream else Phase.DECODE)
         exchange = await attempt.decode()
         alarms = self._body.api.alarms + (attempt.handoff.alarms if attempt.handoff else ())
@@ -124,22 +135,35 @@ class Journey:
         ):
             raise error
         attempt.note_progress()
+        if route.job:
+            self._admission.dispatcher.scheduler.note_answer(route.job, *usage.reported(reply.body))
         if attempt.num_cached_tokens is not None:
             reply = reply._replace(
                 body=replies.report_cached_tokens(reply.body, attempt.num_cached_tokens)
             )
         return self._whole(route, reply)
 
+    def _note_prefilled(self, job: Job, prefilled: replies.Prefilled) -> None:
+        assert job.prefill_stay
+        self._admission.dispatcher.note_prefilled(
+            job, prefilled.num_prompt_tokens(), prefilled.num_cached_tokens()
+        )
+        num_chunks = job.prefill_stay.num_hit_chunks
+        self._services.metrics.predicted_cached_tokens += num_chunks * job.chunk_tokens
+
     async def _relay(
         self, attempt: Attempt, exchange: Exchange, alarms: tuple[bytes, ...]
     ) -> Reply | None:
         metrics, stream = self._services.metrics, self._stream
         num_earlier_chunks = stream.num_chunks
+        job, scheduler = attempt.route.job, self._admission.dispatcher.scheduler
 
         def on_first() -> None:
             attempt.note_progress()
             exchange.patience_s = self._services.settings.stall_timeout
             self._enter(Phase.STREAM)
+            if job:
+                scheduler.note_first_token(job, self._phase_began_s)
             if stream.is_open:
                 metrics.broken_streams["resumed"] += 1
             else:
@@ -147,6 +171,8 @@ class Journey:
 
         headers = self._headers(attempt.route, exchange.headers)
         reply = await stream.relay(exchange, headers, alarms, attempt.num_cached_tokens, on_first)
+        if job and not num_earlier_chunks:
+            scheduler.note_answer(job, *stream.count_tokens())
         if (num_gaps := stream.num_chunks - num_earlier_chunks - 1) > 0:
             metrics.inter_token.observe((exchange.heard_at_s - self._phase_began_s) / num_gaps)
         return reply

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from kvferry_router.core.fleet import Fleet
 from kvferry_router.core.life import ENDINGS, Phase
+from kvferry_router.core.verdicts import Answer
 
 _BOUNDS_S = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
 Rows = Iterable[tuple[list[str], float]]
@@ -56,7 +57,9 @@ class Metrics(Collector):
         self.skipped_prefills: defaultdict[str, int] = defaultdict(int)
         self.retries: defaultdict[str, int] = defaultdict(int)
         self.broken_streams = {"resumed": 0, "failed": 0}
-        self.prompt_tokens = self.cached_tokens = 0
+        self.canaries = dict.fromkeys([*Answer, "failed"], 0)
+        self.prompt_tokens = self.cached_tokens = self.quarantines = 0
+        self.predicted_cached_tokens = self.canary_prefill_s = 0.0
         self.gauges: dict[str, tuple[str, Callable[[], float]]] = {}
         self._fleet = fleet
         self._registry = CollectorRegistry()
@@ -78,6 +81,7 @@ class Metrics(Collector):
         for name, text, label, counts in (
             ("handoffs", "Handoffs, by how they ended.", "outcome", self.handoffs),
             ("skipped_prefills", "Requests that D served alone.", "reason", self.skipped_prefills),
+            ("canaries", "Canaries, by their answer.", "outcome", self.canaries),
             ("retries", "Attempts after a failed one.", "cause", self.retries),
             (
                 "broken_streams",
@@ -88,12 +92,14 @@ class Metrics(Collector):
         ):
             rows = (([str(key)], count) for key, count in counts.items())
             yield _family(CounterMetricFamily, name, text, [label], rows)
-        yield CounterMetricFamily(
-            "kvferry_prompt_tokens", "Prompt tokens at P.", self.prompt_tokens
-        )
-        yield CounterMetricFamily(
-            "kvferry_cached_tokens", "Of those, cache hits.", self.cached_tokens
-        )
+        for name, text, total in (
+            ("prompt_tokens", "Prompt tokens at P.", self.prompt_tokens),
+            ("cached_tokens", "Of those, cache hits.", self.cached_tokens),
+            ("predicted_cached_tokens", "The hits expected at P.", self.predicted_cached_tokens),
+            ("quarantines", "Pairs taken out for wrong answers.", self.quarantines),
+            ("canary_prefill_seconds", "Time that canaries spent at P.", self.canary_prefill_s),
+        ):
+            yield CounterMetricFamily(f"kvferry_{name}", text, total)
 
     def _gauges(self) -> Iterator[Metric]:
         for name, (text, read) in self.gauges.items():
@@ -105,13 +111,10 @@ class Metrics(Collector):
         )
         rows = (([e.name, str(rank.index)], rank.load) for e in engines for rank in e.ranks)
         yield _family(GaugeMetricFamily, "load", "Requests on a DP rank.", ["engine", "rank"], rows)
-        rows = (
-            ([p.name, d.name], not pair.breaker.is_open)
-            for (p, d), pair in self._fleet.pairs.items()
-        )
-        yield _family(
-            GaugeMetricFamily, "pair_healthy", "0 if avoided.", ["prefill", "decode"], rows
-        )
+        for state, text in (("healthy", "1 if in use."), ("quarantined", "1 if it answers wrong.")):
+            pairs = self._fleet.pairs.items()
+            rows = (([p.name, d.name], pair.state == state) for (p, d), pair in pairs)
+            yield _family(GaugeMetricFamily, f"pair_{state}", text, ["prefill", "decode"], rows)
 
 
 def _family(

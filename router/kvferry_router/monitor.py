@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Set
 from time import monotonic
 
 from kvferry_router.attempt import Services
@@ -26,7 +27,7 @@ class Monitor:
         self._tasks = Tasks()
         self._watched: dict[Engine, str] = {}
         self._on_trial: set[Party] = set()
-        self._avoided: set[Pair] = set()
+        self._avoided: Set[tuple[Pair, str]] = set()
         self._quiet_urls: set[str] = set()
 
     def start(self) -> None:
@@ -52,9 +53,9 @@ class Monitor:
                     engine.state,
                     engine.reason,
                 )
-        avoided = {pair for pair in self._fleet.pairs.values() if pair.breaker.is_open}
-        for pair in avoided - self._avoided:
-            _log.warning("The pair %s is avoided: %s", pair.name, pair.breaker.reason)
+        avoided = {(p, p.state) for p in self._fleet.pairs.values() if p.state != "healthy"}
+        for pair, state in avoided - self._avoided:
+            _log.warning("The pair %s is %s: %s", pair.name, state, pair.reason)
         self._avoided = avoided
 
     async def _watch(self, engine: Engine) -> None:

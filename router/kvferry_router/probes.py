@@ -5,20 +5,18 @@ import contextlib
 import itertools
 import logging
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
 
-from kvferry_router import apis, replies
+from kvferry_router import apis, engine_metrics, replies
 from kvferry_router.attempt import Attempt, Services
 from kvferry_router.body import Body
 from kvferry_router.call import Call, new_id
 from kvferry_router.core.fleet import Engine, Rank
 from kvferry_router.core.placement import Route
 from kvferry_router.errors import Cause, LegError, Reply
-from kvferry_router.record import Dialect, EngineRecord, Ranks
+from kvferry_router.record import Dialect, EngineRecord
 
 _log = logging.getLogger(__name__)
 _TRIAL_TOKENS = 24
@@ -33,6 +31,12 @@ class TrialError(Exception):
     ) -> None:
         super().__init__(reason)
         self.engine, self.is_pairs, self.is_unreachable = engine, is_pairs, is_unreachable
+
+    @classmethod
+    def refused(cls, engine: Engine, reply: Reply) -> "TrialError":
+        detail = replies.as_object(replies.json_object(reply.body).get("error")).get("message")
+        problem = f"{engine.name} refused a trial request with {reply.status}: {detail!s:.200}"
+        return cls(problem, engine)
 
 
 class Probes:
@@ -57,20 +61,26 @@ class Probes:
             case {"data": [{"id": str(model)} as card, *_]}:
                 engine.model, limit = model, card.get("max_model_len")
                 engine.max_model_len = limit if type(limit) is int else None
-        declared = engine.declared
-        learned = {"dialect": await self._dialect(engine), "ranks": await self._ranks(engine)}
-        engine.learn(EngineRecord.model_validate(dict(declared) | learned))
+        page = (await self._get(engine, "/metrics")).body
+        ranks = engine_metrics.ranks(page, engine.declared.ranks)
+        learned = {"dialect": await self._dialect(engine), "ranks": ranks}
+        engine.learn(EngineRecord.model_validate(dict(engine.declared) | learned))
+        engine.cache_tokens, engine.caches_prefixes = engine_metrics.cache(page)
+        # An earlier router may have quarantined a pair that filled this engine's prefix cache.
+        has_past = not engine.up_since_s and engine_metrics.num_loaded_tokens(page)
+        if has_past and self._services.settings.canary_interval != 0:
+            engine.cache_salt = new_id()
 
     async def run_trial(self, route: Route) -> None:
         """Sends a small real request. The prompt is new, so that no cache can stand in for P."""
         decode = route.decode.engine
         before = await self._num_loaded_tokens(decode) if route.prefill else None
         text = f"{new_id()} is the name of this probe. One, two, three,"
-        reply, engine = await self._complete(route, text)
+        reply, attempt = await self.complete(route, text)
         if reply.status == 400:  # An engine without a tokenizer takes only ids.
-            reply, engine = await self._complete(route, _random_ids(_TRIAL_TOKENS))
+            reply, attempt = await self.complete(route, _random_ids(_TRIAL_TOKENS))
         if reply.status != 200:
-            raise TrialError(_refusal(engine, reply), engine)
+            raise TrialError.refused(attempt.at.engine, reply)
         if before is None:
             return
         for delay_s in _METRIC_DELAYS_S:
@@ -108,19 +118,23 @@ class Probes:
         prompt = _random_ids(min([self._services.settings.warm_up_tokens, *rooms]))
         route = Route(self._services.fleet, prefill, decode)
         try:
-            reply, engine = await self._complete(route, prompt)
+            reply, attempt = await self.complete(route, prompt)
         finally:
             route.release()
         if reply.status != 200:  # It would refuse a client's prompt of this size, too.
-            _log.warning("No warm-up of %d tokens: %s", len(prompt), _refusal(engine, reply))
+            refusal = TrialError.refused(attempt.at.engine, reply)
+            _log.warning("No warm-up of %d tokens: %s", len(prompt), refusal)
 
-    async def _complete(self, route: Route, prompt: str | list[int]) -> tuple[Reply, Engine]:
+    async def complete(
+        self, route: Route, prompt: str | list[int], changes: apis.Json | None = None
+    ) -> tuple[Reply, Attempt]:
         fields = {
             "model": route.decode.engine.model,
             "prompt": prompt,
             "max_tokens": _ANSWER_TOKENS,
             "temperature": 0,
             "ignore_eos": True,
+            **(changes or {}),
         }
         body = Body.parse(
             apis.COMPLETIONS,
@@ -143,7 +157,7 @@ class Probes:
                 ):
                     raise error
                 attempt.note_progress()
-            return reply, attempt.at.engine
+            return reply, attempt
         except LegError as error:
             is_pairs = bool(route.prefill) and attempt.at is route.decode
             reason = (
@@ -174,40 +188,11 @@ class Probes:
             return Dialect.model_validate(learned | declared.model_dump(exclude_unset=True))
         return declared
 
-    async def _ranks(self, engine: Engine) -> Ranks:
-        declared = engine.declared.ranks
-        if "count" in declared.model_fields_set:
-            return declared
-        samples = _samples((await self._get(engine, "/metrics")).body, b"vllm:num_requests_running")
-        with contextlib.suppress(ValueError, KeyError):
-            indexes = {int(sample.labels["engine"]) for sample in samples}
-            total = max(declared.total, max(indexes) + 1)
-            return Ranks(first=min(indexes), count=len(indexes), total=total)
-        return declared
-
     async def _num_loaded_tokens(self, engine: Engine) -> float | None:
-        """None if the engine does not say."""
-        with contextlib.suppress(LegError, ValueError):
-            samples = _samples(
-                (await self._get(engine, "/metrics")).body, b"vllm:prompt_tokens_by_source_total"
-            )
-            if loads := [
-                s.value for s in samples if s.labels.get("source") == "external_kv_transfer"
-            ]:
-                return sum(loads)
+        with contextlib.suppress(LegError):
+            return engine_metrics.num_loaded_tokens((await self._get(engine, "/metrics")).body)
         return None
 
 
 def _random_ids(count: int) -> list[int]:
     return random.choices(range(1, 100), k=count)
-
-
-def _refusal(engine: Engine, reply: Reply) -> str:
-    detail = replies.as_object(replies.json_object(reply.body).get("error")).get("message")
-    return f"{engine.name} refused a trial request with {reply.status}: {detail!s:.200}"
-
-
-def _samples(page: bytes, name: bytes) -> Iterator[Sample]:
-    lines = b"\n".join(line for line in page.splitlines() if line.startswith(name + b"{"))
-    for family in text_string_to_metric_families(lines.decode()):
-        yield from family.samples

@@ -51,9 +51,12 @@ class Prefilled(msgspec.Struct):
         details = self.usage.prompt_tokens_details or self.usage.input_tokens_details
         return details.cached_tokens if details else self.usage.cache_read_input_tokens
 
-    def num_cached_tokens(self) -> int:
+    def num_prompt_tokens(self) -> int | None:
+        return self.usage.num_prompt_tokens() if self.usage else None
+
+    def num_cached_tokens(self) -> int | None:
         hits = bytes((self.kv_transfer_params or {}).get("remote_prefill_cached_tokens", b""))
-        return int(hits) if hits.isdigit() else self.num_reported_cached_tokens() or 0
+        return int(hits) if hits.isdigit() else self.num_reported_cached_tokens()
 
 
 _decode_prefilled = msgspec.json.Decoder(Prefilled).decode

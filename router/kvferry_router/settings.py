@@ -37,6 +37,7 @@ def _words(value: object) -> object:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+SecondsOrOff = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
 
 
 def _ttft_target(value: object) -> object:
@@ -71,6 +72,9 @@ class RouterOptions(BaseModel):
     ttft_slo: TtftTarget | None = Field(None, description="As 5s, or 3x a lone cold prefill.")
     tpot_slo: Seconds | None = Field(None, description="Mean time for each output token.")
     local_prefill: Literal["auto", "never"] = Field("auto", description="Prefill on D if it pays.")
+    canary_interval: SecondsOrOff | None = Field(
+        None, description="Time between canaries; 0 is off. If unset, their budget decides."
+    )
 
     max_body: ByteSize = Field(ByteSize(128 << 20), gt=0, description="Largest request body.")
     max_buffered: ByteSize = Field(ByteSize(4 << 30), gt=0, description="All bodies together.")
@@ -98,6 +102,12 @@ class RouterOptions(BaseModel):
         0, ge=0, le=1 << 20, description="Prompt sent through each rank of a new engine; 0 is off."
     )
     warm_up_timeout: Seconds = Field(1800.0, description="Time for each leg of a warm-up.")
+
+    @property
+    def ttft_target(self) -> tuple[float | None, float | None]:
+        """In seconds, or else as a multiple of a lone cold prefill."""
+        target = self.ttft_slo
+        return (None, float(target[:-1])) if isinstance(target, str) else (target, None)
 
     @model_validator(mode="after")
     def _key_has_certificate(self) -> Self:

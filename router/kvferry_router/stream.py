@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 
-from kvferry_router import replies
+from kvferry_router import replies, usage
 from kvferry_router.apis import Api
 from kvferry_router.call import Sink
 from kvferry_router.errors import Cause, Headers, LegError, Reply
@@ -85,6 +85,14 @@ class Stream:
                 if has_begun and buffer.is_empty and not self.splice:
                     exchange.tap = self._pass
                 await exchange.changed()
+
+    def count_tokens(self) -> tuple[int | None, int]:
+        """The prompt's and the answer's tokens: as reported, or else judged by the chunks."""
+        for data in self._log[:-3:-1] if self._log else (self._last,):
+            num_prompt, num_output = usage.reported(data)
+            if num_output:
+                return num_prompt, num_output
+        return None, usage.estimated((self._log or [])[1:4], self.num_chunks) or self.num_chunks
 
     async def write(self, events: bytes) -> None:
         """Sends events of the router's own."""

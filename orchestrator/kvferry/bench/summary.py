@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kvferry_router.settings import RouterOptions
+
 # Goodput is the highest rate at which this share of requests meets the targets.
 REQUIRED_SHARE = 0.9
 
@@ -40,6 +42,13 @@ class Targets:
     tpot_s: float | None = None
     ttft_times: float | None = None
     lone_ttft_s: Sequence[tuple[int, float]] = ()
+
+    @classmethod
+    def of(cls, ttft_slo: str | float | None, tpot_slo: str | float | None) -> "Targets":
+        """From the forms that the router takes."""
+        options = RouterOptions.model_validate({"ttft_slo": ttft_slo, "tpot_slo": tpot_slo})
+        ttft_s, ttft_times = options.ttft_target
+        return cls(ttft_s, options.tpot_slo, ttft_times)
 
     def ttft_limit_s(self, num_tokens: int) -> float:
         if self.ttft_times is None:

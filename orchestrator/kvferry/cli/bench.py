@@ -111,17 +111,13 @@ def _targets(ttft_slo: str | None, tpot_slo: str | None) -> "Targets":
     from pydantic import ValidationError
 
     from kvferry.bench import Targets
-    from kvferry_router.settings import RouterOptions
 
     try:
-        options = RouterOptions.model_validate({"ttft_slo": ttft_slo, "tpot_slo": tpot_slo})
+        return Targets.of(ttft_slo, tpot_slo)
     except ValidationError as error:
         fault = error.errors()[0]
         flag = str(fault["loc"][0]).replace("_", "-")
         wrong_call(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.")
-    if isinstance(options.ttft_slo, str):
-        return Targets(tpot_s=options.tpot_slo, ttft_times=float(options.ttft_slo[:-1]))
-    return Targets(options.ttft_slo, options.tpot_slo)
 
 
 async def _context_tokens(endpoint: "Endpoint") -> int:

@@ -36,6 +36,9 @@ def route(
     local_prefill: Annotated[
         str | None, typer.Option(help="`auto` (default) prefills on D where that pays; or `never`.")
     ] = None,
+    canary_interval: Annotated[
+        str | None, typer.Option(help="Time between canaries; 0 is off. By default, under 1% load.")
+    ] = None,
     auth: Annotated[
         str | None, typer.Option(help="`none` serves without an API key off loopback too.")
     ] = None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvferry.flags.values import command_line
-from kvferry.memory.budget import SHARED_UTILIZATION
+from kvferry.memory.budget import SHARED_UTILIZATION, batch_tokens
 from kvferry.planning import rendezvous, site, transfer
 from kvferry.planning.replica import Member, Replica, Wiring
 from kvferry.planning.shape import Balancing
@@ -114,6 +114,7 @@ def _record(replica: Replica) -> dict[str, Any]:
         "incarnation": (Ref(Fact.INCARNATION),),
         "tp": pool.tp,
         "pp": pool.pp,
+        "max_batched_tokens": batch_tokens(setup, pool),
         "dialect": {
             "connector": setup.connector,
             "vllm": setup.build.vllm,

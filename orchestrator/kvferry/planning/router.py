@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvferry.flags.values import parse_integer
-from kvferry.memory.budget import default_batch_tokens
+from kvferry.memory.budget import batch_tokens
 from kvferry.planning import site
 from kvferry.setup.types import Setup
 from kvferry_deploy.plan import API_KEY, CONTROL_TOKEN, ROUTER, Process
@@ -82,9 +82,8 @@ def _from_engines(setup: Setup) -> dict[str, Any]:
     if setup.is_accelerated:
         limits = [pool.flags.integer("max-model-len") or 0 for pool in setup.pools.values()]
         limits.append(setup.model.count("max_position_embeddings"))
-        batch_tokens = first.flags.integer("max-num-batched-tokens") or default_batch_tokens(setup)
         fitting = (limit - ANSWER_ROOM_TOKENS for limit in limits if limit > ANSWER_ROOM_TOKENS)
-        values["warm_up_tokens"] = min([WARM_UP_CHUNKS * batch_tokens, *fitting])
+        values["warm_up_tokens"] = min([WARM_UP_CHUNKS * batch_tokens(setup, first), *fitting])
     return values
 
 

@@ -31,6 +31,7 @@ POLICIES = {
     Cause.TIMEOUT: Policy(status=504, needs_other_route=True, is_suspicious=True, is_pairs=True),
     Cause.BUSY: Policy(status=503, needs_other_route=True),
     Cause.HANDOFF_EXPIRED: Policy(status=504),
+    Cause.QUARANTINED: Policy(status=503, is_free=True, is_avoided=False),
     Cause.OUT_OF_SOCKETS: Policy(status=503, is_retried=False, is_avoided=False),
     Cause.SHUTDOWN: Policy(status=503, is_retried=False, is_avoided=False),
 }

@@ -8,6 +8,7 @@ from kvferry_router.core.breaker import Breaker
 from kvferry_router.record import Connector, EngineRecord
 
 State = Literal["starting", "proving", "ready", "down", "draining", "removed"]
+PairState = Literal["healthy", "avoided", "quarantined"]
 _MAX_RETIRED = 10_000
 
 
@@ -19,6 +20,7 @@ class Rank:
     index: int
     load: int = 0
     last_turn: int = 0
+    canary_s: float = 0.0
 
 
 class Engine:
@@ -32,12 +34,18 @@ class Engine:
         self.breaker = Breaker(is_open=True, reason="it has not been probed yet")
         self.model: str | None = None
         self.max_model_len: int | None = None
+        # The size of each rank's cache, if the engine publishes it.
+        self.cache_tokens: int | None = None
+        self.caches_prefixes = True
+        # Once set, it goes with every request, and so hides what the prefix cache held before.
+        self.cache_salt = ""
         # Caches that it holds for decode engines, as far as the router can tell.
         self.num_leases = 0
         self.is_live = self.is_draining = self.is_removed = self.is_warm = False
         # Requests may wait for a settling engine: its verdict is moments away.
         self.is_settling = True
         self.down_since_s: float | None = None
+        self.up_since_s = 0.0
         self.learn(record)
 
     def learn(self, record: EngineRecord) -> None:
@@ -77,7 +85,7 @@ class Engine:
 
     def come_up(self, now_s: float) -> None:
         self.is_live = self.is_settling = True
-        self.down_since_s = None
+        self.down_since_s, self.up_since_s = None, now_s
         self.breaker.distrust(now_s, "it is up, and its first request has not finished yet")
 
 
@@ -88,6 +96,19 @@ class Pair:
     prefill: Rank
     decode: Rank
     breaker: Breaker = field(default_factory=Breaker)
+    # Why its answers are not trusted. A trial cannot lift this, as it does not read the answer.
+    quarantine: str = ""
+    canary_s: float = 0.0
+
+    @property
+    def state(self) -> PairState:
+        if self.quarantine:
+            return "quarantined"
+        return "avoided" if self.breaker.is_open else "healthy"
+
+    @property
+    def reason(self) -> str:
+        return self.quarantine or self.breaker.reason
 
     @property
     def name(self) -> str:
@@ -150,7 +171,7 @@ class Fleet:
 
     def can_hand_off(self, prefill: Engine, decode: Engine) -> bool:
         pair = self.pairs.get((prefill, decode))
-        return prefill.connector == decode.connector and not (pair and pair.breaker.is_open)
+        return prefill.connector == decode.connector and (not pair or pair.state == "healthy")
 
     def partners(self, engine: Engine) -> list[Engine]:
         """The running engines that could share a handoff with `engine`, proven ones first."""
@@ -170,9 +191,7 @@ class Fleet:
         if not self.engines:
             return "no engine is registered"
         troubles = [f"{e.name}: {e.reason}" for e in self.engines.values() if e.state != "ready"]
-        troubles += [
-            f"{p.name}: {p.breaker.reason}" for p in self.pairs.values() if p.breaker.is_open
-        ]
+        troubles += [f"{p.name}: {p.reason}" for p in self.pairs.values() if p.state != "healthy"]
         return "; ".join(troubles[:4]) or "no prefill and decode engine share a connector"
 
     def _retire(self, engine: Engine) -> None:

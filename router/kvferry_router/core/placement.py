@@ -1,11 +1,12 @@
-"""Which ranks serve a request: the least loaded that can work together."""
+"""A request's route, and the choice of last resort: the least loaded ranks that work together."""
 
 import itertools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kvferry_router.core.fleet import Engine, Fleet, Pair, Rank
+from kvferry_router.core.job import Job, Prompt
 
 Party = Engine | Pair
 _by_load = attrgetter("load", "last_turn")
@@ -20,15 +21,33 @@ class Need:
     avoid: Collection[Party] = ()
     must_avoid: bool = False
     engine: Engine | None = None
+    prompt: Prompt = field(default_factory=Prompt)
+    # The client's own, if it gave one.
+    session_id: str | None = None
+
+    @property
+    def is_particular(self) -> bool:
+        return bool(self.avoid) or self.engine is not None
 
 
 class Route:
     """A reservation. It adds load to its ranks once, and takes it back once."""
 
-    __slots__ = ("_holds_decode", "_holds_prefill", "decode", "pair", "prefill")
+    __slots__ = (
+        "_holds_decode",
+        "_holds_prefill",
+        "decode",
+        "header_lines",
+        "job",
+        "pair",
+        "prefill",
+    )
 
-    def __init__(self, fleet: Fleet, prefill: Rank | None, decode: Rank) -> None:
-        self.prefill, self.decode = prefill, decode
+    def __init__(
+        self, fleet: Fleet, prefill: Rank | None, decode: Rank, job: Job | None = None
+    ) -> None:
+        self.prefill, self.decode, self.job = prefill, decode, job
+        self.header_lines = b""
         self.pair = fleet.pair(prefill, decode) if prefill else None
         self._holds_prefill = self._holds_decode = True
         decode.load += 1
