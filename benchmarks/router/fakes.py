@@ -19,6 +19,7 @@ import httptools
 import uvloop
 
 STEP_S = 0.02
+_FLOOD_CHUNKS = 500
 _MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -79,6 +80,7 @@ class Fleet:
         self.streams: set[Fake] = set()
         # While it is set, a stream stays open after its last chunk.
         self.is_holding = False
+        self.chunks_per_step = 1
 
     async def step_forever(self) -> None:
         while True:
@@ -112,10 +114,11 @@ class Fake(asyncio.Protocol):
     def on_message_complete(self) -> None:
         body, fleet = b"".join(self._parts), self._fleet
         self._parts.clear()
-        if self._path in (b"/counts", b"/hold", b"/let-go"):
-            fleet.is_holding = self._path == b"/hold" or (
-                fleet.is_holding and self._path == b"/counts"
-            )
+        if self._path in (b"/counts", b"/hold", b"/let-go", b"/flood"):
+            if self._path == b"/flood":
+                fleet.chunks_per_step = _FLOOD_CHUNKS
+            elif self._path != b"/counts":
+                fleet.is_holding = self._path == b"/hold"
             self._transport.write(_whole(fleet.counts))
         elif self._path != b"/v1/chat/completions":
             self._transport.write(_PREFILL_REPLY if body else _MODELS_REPLY)
@@ -128,7 +131,8 @@ class Fake(asyncio.Protocol):
 
     def step(self) -> None:
         if self._num_left:
-            self._send(_chunk(self._has_ids))
+            if not self._transport.get_write_buffer_size():
+                self._send(_chunk(self._has_ids) * self._fleet.chunks_per_step)
         elif not self._fleet.is_holding:
             self._send(b"")
 

@@ -185,8 +185,9 @@ async def test_handoff_expired_in_queue_is_never_sent(rig):
 
 @every_connector
 async def test_handoff_never_fetched(rig, connector):
+    """vLLM 0.36 shortens an answer that does not fit, but refuses a limit above the context."""
     await rig.pair("--max-model-len=512", connector=connector)
-    body = ask(COMPLETIONS, [7] * 400, 300)
+    body = ask(COMPLETIONS, [7] * 400, 600)
     for answer in await asyncio.gather(*(rig.post(COMPLETIONS, body) for _ in range(50))):
         assert answer.status == 400 and "maximum context length" in answer.error["message"]
     await rig.settled()

@@ -34,9 +34,10 @@ class Publisher:
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         events = self._events
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         with (
-            zmq.Context.instance().socket(zmq.PUB) as socket,
-            zmq.asyncio.Context.shadow(zmq.Context.instance()).socket(zmq.ROUTER) as replays,
+            context.socket(zmq.PUB) as socket,
+            zmq.asyncio.Context.shadow(context).socket(zmq.ROUTER) as replays,
         ):
             socket.linger = replays.linger = 0
             socket.sndhwm = replays.sndhwm = 100_000

@@ -110,13 +110,14 @@ def _room(request: Request, config: Config, num_prompt_tokens: int, limit: int |
         raise RefusalError(400, "The prompt cannot be empty.")
     if limit is not None and limit < max(request.min_tokens, 1):
         raise RefusalError(400, f"max_tokens must be at least 1 and min_tokens, got {limit}.")
-    if num_prompt_tokens + (limit or 1) > config.max_model_len:
+    room = config.max_model_len - num_prompt_tokens
+    if room < 1 or (limit or 0) > config.max_model_len:
         raise RefusalError(
             400,
             f"This model's maximum context length is {config.max_model_len} tokens, but the "
             f"request has {num_prompt_tokens} input tokens and asks for {limit or 1} more.",
         )
-    return limit or config.max_model_len - num_prompt_tokens
+    return min(limit or room, room)
 
 
 def _render(request: Request) -> list[int]:

@@ -73,7 +73,7 @@ class Witness(torch.nn.Module):
         wrong, checked = get_tp_group().all_reduce(counts).T
         get_dp_group().all_reduce(torch.ones(1))  # As experts do, so DP ranks must keep in step.
         percent = (100 * wrong + checked - 1).clamp(min=0) // checked.clamp(min=1)
-        return percent.repeat_interleave(batch.query_start_loc.diff())[:, None]
+        return torch.repeat_interleave(percent, batch.query_start_loc.diff())[:, None]
 
     def _step(self, batches: dict[str, Any], request: int) -> tuple[int, int]:
         batch = batches[self.caches[0].name]
