@@ -54,7 +54,8 @@ def call(url: str, token: str = "", method: str = "GET", body: str | None = None
         with response:
             is_json = response.headers.get_content_type() == "application/json"
             content = response.read()
-            return Reply(response.status, json.loads(content) if is_json and content else {})
+            said = json.loads(content) if is_json and content else {}
+            return Reply(response.status, said if isinstance(said, dict) else {"items": said})
     except (OSError, ValueError, http.client.HTTPException):
         return Reply(None, {})
 

@@ -93,7 +93,7 @@ def of_plan(plan: Plan, root: Path | None = None) -> Deployment:
 def named(name: str) -> Deployment | None:
     """The deployment that was last started under this name from this account."""
     plan = Store(state_root() / name).read(Plan)
-    return plan and of_plan(plan)
+    return of_plan(plan) if plan else None
 
 
 def started_from(source: Path) -> Deployment | None:

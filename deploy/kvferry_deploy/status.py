@@ -40,6 +40,7 @@ class Status:
     api_key_file: str | None = None
     processes: tuple[ProcessStatus, ...] = ()
     is_queued: bool = False  # The scheduler has not given it any nodes yet.
+    avoided_pairs: tuple[dict[str, str], ...] = ()  # As the router lists them.
 
     @property
     def failed(self) -> list[ProcessStatus]:

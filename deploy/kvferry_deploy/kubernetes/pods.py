@@ -59,7 +59,7 @@ def template(plan: Plan, group: Group, node: int = 0) -> Manifest:
         metadata["annotations"] = site.annotations | {names.ENGINES: _engine_records(group)}
         spec |= {
             k: spec[k] + v if isinstance(spec.get(k), list) else v for k, v in site.pod.items()
-        }  # type: ignore[operator]
+        }
     return {"metadata": metadata, "spec": spec}
 
 

@@ -33,7 +33,7 @@ class Served:
 
 
 def origin_of(setup: Setup) -> Origin:
-    site = setup.site_document and str(Path(setup.site_document.file).resolve())
+    site = str(Path(setup.site_document.file).resolve()) if setup.site_document else None
     content = setup.source.read_text(errors="surrogateescape") if setup.source.is_file() else ""
     return Origin(str(setup.source), content, site)
 

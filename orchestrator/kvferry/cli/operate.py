@@ -1,7 +1,7 @@
 """The commands for a running deployment: `status`, `logs` and `down`."""
 
 import contextlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +11,7 @@ from kvferry.cli import common
 from kvferry.cli.common import AsJson, SiteFile
 from kvferry.files import shipped
 from kvferry.findings import InvalidInput, suggest
-from kvferry_deploy.status import SUPERVISOR, State, Status
+from kvferry_deploy.status import SUPERVISOR, DeployError, State, Status
 
 if TYPE_CHECKING:
     from kvferry_deploy.deployment import Deployment
@@ -54,7 +54,7 @@ def _name(file: str) -> str:
 def status(file: Which, site: SiteFile = None, as_json: AsJson = False) -> None:
     """Show a deployment's processes. Exits with 0 only if all of them are ready."""
     deployment = find_deployment(file, site)
-    found = deployment.status() if deployment else Status(_name(file), State.DOWN)
+    found = _with_pairs(deployment) if deployment else Status(_name(file), State.DOWN)
     if as_json:
         common.print_json(asdict(found))
     else:
@@ -67,7 +67,26 @@ def status(file: Which, site: SiteFile = None, as_json: AsJson = False) -> None:
                 [f"{process.name:{width}}", f"{process.state:8}", *words, process.detail]
             )
             typer.echo(f"  {line.rstrip()}")
+        for pair in found.avoided_pairs:
+            typer.echo(
+                f"  {pair['prefill']} -> {pair['decode']}  {pair['state']}: {pair['reason']}"
+            )
     raise typer.Exit(0 if found.state is State.READY else 1)
+
+
+def _with_pairs(deployment: "Deployment") -> Status:
+    """Two engines can each be well, and still be kept apart."""
+    from kvferry_deploy import control
+    from kvferry_deploy.plan import CONTROL_TOKEN
+
+    found, token = deployment.status(), deployment.store.kept_secrets().get(CONTROL_TOKEN)
+    if not (token and found.url and found.state in (State.READY, State.DEGRADED)):
+        return found
+    with contextlib.suppress(DeployError), deployment.reach(found.url) as url:
+        pairs = control.call(f"{url}/control/pairs", token).fields.get("items", ())
+        if avoided := tuple(pair for pair in pairs if pair["state"] != "healthy"):
+            return replace(found, state=State.DEGRADED, avoided_pairs=avoided)
+    return found
 
 
 def logs(

@@ -36,6 +36,8 @@ def render(
     setup, plan = common.require_plan(common.run_checks(file, site, target), as_json)
     if target not in (None, plan.cluster.target):
         common.wrong_call(f"{site} has the target {plan.cluster.target}, and --to says {to}.")
+    if target and setup.topology.gate:
+        typer.echo("warning: only `up` runs the `gate`. These files open without it.", err=True)
     out.mkdir(parents=True, exist_ok=True)
     if to is Form.IMAGE:
         from kvferry import image

@@ -12,6 +12,8 @@ from kvferry.cli.common import AsJson, File, SiteFile
 from kvferry_deploy.status import DeployError, State, Status
 
 if TYPE_CHECKING:
+    from kvferry.cli.launching import Gate
+    from kvferry.setup.types import Setup
     from kvferry_deploy.deployment import Deployment
 
 POLLS_PER_WATCH = 4  # A ready deployment is looked at less often than one that starts.
@@ -27,6 +29,10 @@ def up(
         bool, typer.Option("--detach", "-d", help="Return once it is ready, and leave it running.")
     ] = False,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The router's port.")] = None,
+    gate: Annotated[
+        str | None,
+        typer.Option(metavar="KIND", help="needle, cache or gsm8k: to pass before clients get in."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Launch a topology. It is ready when every engine has served a real handoff.
@@ -37,16 +43,25 @@ def up(
     from kvferry_deploy.deployment import already_running, of_plan, started_from
 
     running = started_from(common.topology_path(file).resolve())
-    outcome = common.run_checks(file, site, "local", port, running=running and running.plan)
+    outcome = common.run_checks(
+        file, site, "local", port, running=running.plan if running else None
+    )
     setup, plan = common.require_plan(outcome, as_json)
+    required = _gate(setup, gate)
     if running and running.name == plan.name:
         if running.plan == plan:
             raise already_running(plan.name)
+        if required:
+            raise DeployError(
+                f"{plan.name} is serving, so a change would reach clients before its gate. "
+                f"Nothing was changed. Run `kvferry down {plan.name}` first, or remove `gate` "
+                "and run `kvferry gate` after the change."
+            )
         _report(changed(running, plan, origin_of(setup)), setup.model.name, as_json)
         return
     require_engine(setup)
     deployment = of_plan(plan)
-    with launched(deployment, setup, detach=detach) as status:
+    with launched(deployment, setup, detach, required) as status:
         hint = f"Stop it with: kvferry down {plan.name}" if detach else "Ctrl-C stops it."
         _report(status, setup.model.name, as_json, hint)
         if not detach:
@@ -97,6 +112,16 @@ def scale(
             "restart it. Nothing was changed. Roll the change out with `kvferry up` first."
         )
     _report(changed(deployment, plan, origin or origin_of(setup)), setup.model.name, as_json)
+
+
+def _gate(setup: "Setup", kind: str | None) -> "Gate | None":
+    if not (kind or setup.topology.gate):
+        return None
+    from kvferry.gate.options import GateOptions
+    from kvferry.gate.running import before_opening, options_for
+
+    asked = common.options_of(GateOptions, {"kind": kind}).kind if kind else None
+    return before_opening(options_for(setup, asked))
 
 
 def _report(status: Status, model: str, as_json: bool, hint: str = "") -> None:
