@@ -57,7 +57,8 @@ def _config(shape, role):
         transfer = {"kv_connector": "NixlConnector", "kv_role": KV_ROLES[role]}
         flags.append(f"--kv-transfer-config={json.dumps(transfer)}")
     if shape.has_events:
-        flags += [f"--kv-events-config={json.dumps(EVENTS)}"]
+        # vllm-router follows no publisher that has no topic.
+        flags += [f"--kv-events-config={json.dumps(EVENTS | {'topic': 'kv'})}"]
         flags += ["--prefix-caching-hash-algo=sha256_cbor"] * (shape.has_events == "cbor")
     env = {
         "KVFERRY_SIM_CACHE_TOKENS": str(shape.cache_tokens),

@@ -183,11 +183,14 @@ class Cache:
         end = max(min(end, copy.end), copy.start)
         self.num_tokens -= (copy.end - end) * copy.chunk_tokens
         copy.end, node = end, copy.leaf
+        deepest = None
         while node.start >= end and node.parent is not node:
             if node.holders.get(self) is copy:
                 del node.holders[self]
-                _prune(node)
+                deepest = deepest or node
             node = node.parent
+        if deepest:
+            _prune(deepest)
         copy.leaf = node
         if end == copy.start:
             self._discard(copy)
