@@ -99,7 +99,11 @@ def overload(bench: Bench, target: str) -> None:
     peak = bench.highest(OURS, target, -STRIDE)
     within, twice = (bench.summary(OURS, notch, target) for notch in (peak, peak + 15))
     kept = twice.good_share * STEP**15 / within.good_share
-    wait = f"{twice.rejection_s.p50:.2f} s, p99 {twice.rejection_s.p99:.2f} s" if twice.rejection_s else "-"
+    wait = (
+        f"{twice.rejection_s.p50:.2f} s, p99 {twice.rejection_s.p99:.2f} s"
+        if twice.rejection_s
+        else "-"
+    )
     late = 1 - twice.good_share - twice.num_rejected / twice.num_requests
     print(
         f"At {bench.rate(peak + 15):.2f}/s under {target}: {kept:.0%} of the peak is in target, "

@@ -67,6 +67,18 @@ class Faults:
     def staging_in_use(self):
         return (_ours().source or _ours().loader).staging.used_bytes
 
+    def scramble_after_each_step(self):
+        """Moves every page's rows along the hidden dimension, so that a reader gets nonsense."""
+        execute = self.model_runner.execute_model
+
+        def scrambled(*arguments, **options):
+            output = execute(*arguments, **options)
+            for layer in self.compilation_config.static_forward_context.values():
+                layer.kv_cache.copy_(layer.kv_cache.roll(1, -1))
+            return output
+
+        self.model_runner.execute_model = scrambled
+
     def enliven_weights(self):
         """vLLM's dummy weights are so small that attention leaves no trace in the output."""
         for name, weight in self.get_model().named_parameters():

@@ -72,7 +72,7 @@ def _config(shape, role):
 
 
 @contextlib.asynccontextmanager
-async def engines(shape):
+async def engines(shape, forgets=0.0):
     pools = Pools()
 
     @web.middleware
@@ -90,7 +90,7 @@ async def engines(shape):
             pools.urls[role], pools.ranks[role] = [], []
             for _ in range(shape.num_prefills if role == "prefill" else shape.num_decodes):
                 config = _config(shape, role)
-                running = sim.running(config, Faults(), [watch])
+                running = sim.running(config, Faults(forgets=forgets), [watch])
                 pools.ranks[role] += await stack.enter_async_context(running)
                 pools.urls[role].append(f"http://{HOST}:{config.port}")
         yield pools
