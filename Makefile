@@ -19,6 +19,7 @@ test: install
 	$(BIN)/pytest
 
 test-all: install
+	$(UV) sync --locked --inexact --extra gsm8k --python .tools/bin/python
 	$(BIN)/pytest -m ''
 
 lint: install

@@ -20,7 +20,7 @@ class Ceiling:
 
 
 def ceiling(shape: Shape, workload: Workload, tpot_s: float) -> Ceiling:
-    """Each distinct block is computed once, in a full batch. D is as full as room and TPOT allow."""
+    """Each distinct block is computed once, in a full batch. D is as full as it may be."""
     timing, seen, prefills_s = Timing(**shape.timing), set[int](), []
     turns = [turn for session in workload.sessions for turn in session.turns]
     token_s = timing.prefill_token_s + timing.prefill_base_s / _BATCH_TOKENS

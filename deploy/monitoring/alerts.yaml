@@ -37,6 +37,19 @@ groups:
         annotations:
           summary: "{{ $labels.deployment }}: handoffs from {{ $labels.prefill }} to {{ $labels.decode }} fail. Run `kvferry doctor` between their nodes."
 
+      - alert: KvferryWrongAnswers
+        expr: kvferry_pair_quarantined == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.deployment }}: {{ $labels.prefill }} to {{ $labels.decode }} gave wrong answers, and is quarantined."
+
+      - alert: KvferryCanariesBehind
+        expr: kvferry_canary_age_seconds > 1800
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }}: a rank has had no canary for {{ $value | humanizeDuration }}."
+
       - alert: KvferryRequestsFailing
         expr: >
           sum by (deployment) (rate(kvferry_requests_total{status=~"5.."}[5m]))

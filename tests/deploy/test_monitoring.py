@@ -40,6 +40,8 @@ CASES = {
     "EngineOut": ({READY: OUT}, {READY: "1x25 0x10"}),
     "EngineFlapping": ({READY: "1 0 1 0 1 0 1x30"}, {READY: "0 1 0 1x30"}),
     "PairAvoided": ({"kvferry_pair_healthy{}": OUT}, {"kvferry_pair_healthy{}": "1x27 0x10"}),
+    "WrongAnswers": tuple({"kvferry_pair_quarantined{}": v} for v in ("0x29 1x5", "1x20 0x15")),
+    "CanariesBehind": tuple({"kvferry_canary_age_seconds{}": v} for v in ("900+60x40", "800x40")),
     "RequestsFailing": (answered(503, 20), answered(503, 5)),
     "Overloaded": (answered(429, 20), answered(400, 20)),
     "StreamsBreaking": tuple(

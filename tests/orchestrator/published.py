@@ -400,6 +400,8 @@ def published(name, role):
     match base.split("-"):
         case [model, "mi300x" | "mi355x" as hardware, ep]:
             return mad(model, hardware, int(ep.removeprefix("ep")), role, base != name)
+        case ["dsv4", "flash", "910c", "sweep"]:
+            return ascend(4)
         case ["dsv4", "flash", "910c", shape] if shape != "split":
             return ascend(int(shape.removeprefix("tp")))
     whole = {

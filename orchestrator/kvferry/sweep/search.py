@@ -27,6 +27,10 @@ def find_knee(measure: Measure, step: int, limit: int, min_gain: float) -> Knee:
         if low and rate < low_rate * (1 + min_gain * math.log2(high / low)):
             enough = low_rate * (1 - min(min_gain, step / low / 2))
             _, knee = _bisect(partial(is_short_of, enough), lower, low, step)
+            # If throughput still rose at `low`, the little that is left lies just above it.
+            above = int(low * rate / low_rate) // step * step
+            if knee == low < above < high and not is_short_of(low_rate, above):
+                knee = above
             return Knee(knee, f"concurrency {high} gained less than {min_gain:.0%}")
         if high == limit:
             return Knee(limit, f"the limit of {limit} was reached")

@@ -12,7 +12,6 @@ from contextlib import contextmanager, nullcontext
 import httpx
 import psutil
 
-from kvferry_router.settings import RouterOptions
 from tests.support.cli import COMMAND, free_port, kvferry, processes_using, wait_for
 
 AWKWARD = "a b 'c' \"d\" $(POD_IP) ${HOME} $$ `e` \\n %j <own_address>\nEND_OF_PLAN\n語 "
@@ -30,8 +29,7 @@ MAX_LOAD_S = 240
 
 
 def router_options():
-    always = {"local_prefill": "never"} if "local_prefill" in RouterOptions.model_fields else {}
-    return {"port": free_port()} | always
+    return {"port": free_port(), "local_prefill": "never"}
 
 
 class Rig:

@@ -14,7 +14,9 @@ builds:
         image: vllm/vllm-openai-rocm:v0.36.0
         connectors: [moriio, moriio-read, nixl, kvferry]
       cpu: {image: "vllm/vllm-openai:v0.36.0", connectors: [kvferry, nixl, nixl-push]}
-      sim: {connectors: [kvferry, nixl, nixl-push, moriio, moriio-read, mooncake]}
+      sim:
+        image: vllm/vllm-openai:v0.36.0
+        connectors: [kvferry, nixl, nixl-push, moriio, moriio-read, mooncake]
   vllm-0.26.0:
     aliases: [0.26.0, v0.26.0]
     vllm: 0.26.0
