@@ -153,9 +153,8 @@ def test_decodes_pages_equal_prefills(model, num_tokens, must_have, decode_flags
 @pytest.mark.vllm
 @pytest.mark.timeout(1200)
 def test_a_handoff_gives_the_logprobs_of_one_engine_in_vllms_default_layout():
-    flags = (*EAGER, '--hf-overrides={"num_hidden_layers": 7}')
     roles = "aggregated", "prefill", "decode"
-    with running(*(slim("slim-glm", r, KVFERRY, 4608, 10**8, flags) for r in roles)) as engines:
+    with running(*(slim("slim-glm", r, KVFERRY, 4608, 10**9) for r in roles)) as engines:
         whole, prefill, decode = engines
         assert ["Using BLHNC KV" in e.log.read_text() for e in engines] == [False, True, True]
         for engine in engines:

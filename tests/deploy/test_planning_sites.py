@@ -62,7 +62,11 @@ def test_the_cache_keeps_kernels_apart_by_image_and_is_mounted():
 
 @pytest.mark.parametrize("site", sorted((ROOT / "configs/sites").glob("*.yaml")), ids=str)
 def test_an_example_site_has_no_finding_and_its_plan_survives_storage(site):
-    name = "sim" if site.stem == "one-gpu" else "dsv41-flash-b200-split"
+    name = (
+        str(ROOT / "benchmarks/slim-glm.yaml")
+        if site.stem == "one-gpu"
+        else "dsv41-flash-b200-split"
+    )
     result = run_checks(name, site)
     assert [f for f in result.findings if f.at.file == str(site) or f.severity == "error"] == []
     assert codec.loads(Plan, codec.dumps(result.plan)) == result.plan
