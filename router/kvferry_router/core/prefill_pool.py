@@ -17,6 +17,8 @@ WORK_WEIGHT = 3.0
 _FULL_BATCH = 16
 _OVERDUE_SHARE = 0.25
 _MAX_FORMING = 8
+# A busy event loop fires no timer more precisely than this.
+_MIN_LEAD_S = 0.005
 
 
 @dataclass(eq=False, slots=True)
@@ -76,10 +78,7 @@ class PrefillPool:
 
         Any earlier, and the newcomer would fill up the last step of the batch before.
         """
-        return self.costs.latency_s + self.costs.batch_s / 2
-
-    def can_start(self, now_s: float) -> bool:
-        return self.ladder.keys[0] <= now_s + self.lead_s or bool(self._forming)
+        return max(self.costs.latency_s + self.costs.batch_s / 2, _MIN_LEAD_S)
 
     def offer(self, job: Job, due_s: float, now_s: float) -> Offer:
         """The rank that does the job in time, or else soonest, with the least work."""

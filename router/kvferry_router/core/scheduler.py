@@ -27,6 +27,9 @@ _AIM = 0.95
 _PATIENCE = 3.0
 _MIN_PASS_JOBS = 48
 _MIN_WAKE_S = 0.002
+# The next pass waits this long for each job that a pass left waiting, so that a queue does not
+# multiply the cost of every event.
+_REST_S = 0.0005
 NO_ROUTE = "has no route"
 _by_order = attrgetter("order")
 
@@ -60,6 +63,7 @@ class Scheduler:
         self._lowest_priority, self._lowest_seen_s = 0, -math.inf
         self._blocked: set[DecodeRank] = set()
         self._has_news = False
+        self._rests_until_s, self._has_skipped = -math.inf, False
         self.refresh()
 
     def refresh(self) -> None:
@@ -130,7 +134,8 @@ class Scheduler:
     def dispatch(self, now_s: float) -> list[Job]:
         """The waiting jobs that are now placed or refused."""
         waiting = self.waiting
-        if not (waiting and self.decodes.by_streams.items):
+        self._has_skipped = now_s < self._rests_until_s
+        if self._has_skipped or not (waiting and self.decodes.by_streams.items):
             return []
         if self._has_news and len(waiting) > 1:
             waiting.sort(key=_by_order)
@@ -142,13 +147,16 @@ class Scheduler:
         self._blocked.clear()
         for job in decided:
             waiting.remove(job)
+        self._rests_until_s = now_s + min(_REST_S * len(waiting), self.prefills.lead_s / 2)
         return decided
 
     def wake_s(self, now_s: float) -> float:
+        if self._has_skipped:
+            return self._rests_until_s
         lead_s = self.prefills.lead_s
         free_s = self.prefills.ladder.next_above(now_s + lead_s) or math.inf
         poll_s = min(self._cost_s.value, self._policy.max_wait_s) / 4
-        return max(min(free_s - lead_s, now_s + poll_s), now_s + _MIN_WAKE_S)
+        return max(min(free_s - lead_s, now_s + poll_s), now_s + _MIN_WAKE_S, self._rests_until_s)
 
     def make_way(self, now_s: float) -> Job:
         """For a full queue: refuses the last in line, or without a target places the first."""
