@@ -5,6 +5,7 @@ python -m benchmarks.goodput [TRACE | agentic]... [--requests 1500] [--wall-spee
 
 import argparse
 import functools
+import statistics
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,6 +51,14 @@ class Bench:
     def summary(self, router: str, notch: int, target: str) -> Summary:
         return self.play(router, notch, target).run.summary(TARGETS[target])
 
+    def served_rate(self, router: str, notch: int, target: str) -> float:
+        """A session's turns spread far beyond its start, so their rate is read off the run."""
+        if self.workload.num_requests == len(self.workload.sessions):
+            return self.rate(notch)
+        sent_s = [outcome.sent_s for outcome in self.play(router, notch, target).run.outcomes]
+        first, _, last = statistics.quantiles(sent_s, n=4)
+        return len(sent_s) / 2 / (last - first)
+
     def p99_s(self, router: str, notch: int, target: str) -> float:
         spread = self.summary(router, notch, target).ttft_s
         return spread.p99 if spread else float("inf")
@@ -58,7 +67,8 @@ class Bench:
         summary, p99_s = self.summary(router, notch, target), self.p99_s(router, notch, target)
         print(
             f"{target} {router}: {self.rate(notch):.2f}/s, {summary.good_share:.1%} in target, "
-            f"p99 {p99_s:.1f} s, {summary.num_rejected} refused, {summary.num_failed} failed",
+            f"p99 {p99_s:.1f} s, {summary.num_rejected} refused, {summary.num_failed} failed, "
+            f"{self.play(router, notch, target).outside_s * 1e3:.0f} ms outside the engines",
             file=sys.stderr,
         )
         return summary.meets_targets and p99_s <= MAX_P99_TTFT_S
@@ -84,11 +94,16 @@ def compare(bench: Bench, target: str, policies: list[str]) -> None:
             best, best_policy = bench.highest(policy, target, best + 1), policy
     default = bench.highest(peer.DEFAULT, target, best + 1) if peer.DEFAULT in policies else None
     hits = bench.play(best_policy, best, target).hit_share
+    our_rate = bench.served_rate(OURS, ours, target)
+    best_rate = bench.served_rate(best_policy, best, target)
+    default_cell = "" if default is None else "fails"
+    if default not in (None, LOWEST):
+        default_cell = f"{bench.served_rate(peer.DEFAULT, default, target):.2f}"
     cells = [
         *(bench.workload.name, target, f"{bench.top_rate:.2f}"),
-        "" if default is None else "fails" if default == LOWEST else f"{bench.rate(default):.2f}",
-        f"{bench.rate(best):.2f} ({best_policy}{f', {hits:.0%} of lookups hit' if hits else ''})",
-        *(f"{bench.rate(ours):.2f}", f"{STEP ** (ours - best):.2f}", f"{STEP**ours:.0%}"),
+        default_cell,
+        f"{best_rate:.2f} ({best_policy}{f', {hits:.0%} of lookups hit' if hits else ''})",
+        *(f"{our_rate:.2f}", f"{our_rate / best_rate:.2f}", f"{our_rate / bench.top_rate:.0%}"),
         " / ".join(f"{bench.p99_s(router, best, target):.1f}" for router in (OURS, best_policy)),
     ]
     print(f"| {' | '.join(cells)} |", flush=True)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import aiohttp
+import httpx
 
 from tests.support.pools import Pools
 from tests.support.vllm import HOST, free_ports
@@ -46,10 +46,9 @@ class Peer:
         self.url, self.pid = f"http://{HOST}:{port}", pid
         self._metrics_url = f"http://{HOST}:{port + 1}/metrics"
 
-    async def hit_share(self) -> float | None:
-        """Of its lookups in the KV index."""
-        async with aiohttp.ClientSession() as http, http.get(self._metrics_url) as reply:
-            page = await reply.text()
+    def hit_share(self) -> float | None:
+        """Of its lookups in the KV index. This blocks, so that virtual time stands still."""
+        page = httpx.get(self._metrics_url, trust_env=False, timeout=60).text
         lines = re.findall(r"(?m)^vllm_router_kv_placement_lookups_total\{(.*)\} (\S+)$", page)
         total = sum(float(count) for _, count in lines)
         hits = sum(float(count) for labels, count in lines if 'result="hit"' in labels)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,7 +103,7 @@ def trial(
     shape = replace(shape, timing=shape.timing | {"speed": speed})
 
     async def main(clock: virtual_time.Clock | None) -> Trial:
-        hit_share: Callable[[], Awaitable[float | None]] | None = None
+        hit_share: Callable[[], float | None] | None = None
         async with pools.engines(shape) as engines, contextlib.AsyncExitStack() as stack:
             if clock and shape.has_events:  # ZMQ has threads of its own.
                 stack.enter_context(clock.waiting_for(os.getpid()))
@@ -122,7 +122,7 @@ def trial(
             total = sum(o.num_input_tokens for o in played.outcomes)
             return Trial(
                 _slowed(played, speed),
-                await hit_share() if hit_share else None,
+                hit_share() if hit_share else None,
                 outside_s * speed / len(played.outcomes),
                 ((after[0] - before[0]) / total, (after[-1] - before[-1]) / total),
             )

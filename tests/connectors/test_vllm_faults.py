@@ -151,6 +151,7 @@ def test_malformed_params(pair, params):
     pair.assert_load_fails(prompt(100), {"do_remote_prefill": True} | params, "request")
 
 
+@pytest.mark.exhaustive
 def test_heartbeats_keep_a_lease_while_a_load_waits(pair):
     tokens, expired = prompt(3000), "vllm:kvferry_expired_leases_total"
     before, params = pair.prefill.metric(expired), pair.prefill.prefill(tokens)
@@ -216,6 +217,7 @@ def test_malformed_side_channel_messages(pair):
         plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
 
 
+@pytest.mark.exhaustive
 def test_prefill_killed_mid_transfer_and_then_restarted(pair):
     tokens, earlier = prompt(3000), prompt(300)
     params, stale = pair.prefill.prefill(tokens), pair.prefill.prefill(earlier)
@@ -232,6 +234,7 @@ def test_prefill_killed_mid_transfer_and_then_restarted(pair):
     pair.assert_load_fails(earlier, stale, "restarted")
 
 
+@pytest.mark.exhaustive
 def test_a_prefill_engine_without_an_indexer_cache(pair):
     caches = json.loads((folder("witness-glm") / "config.json").read_text())["witness_caches"]
     override = f"--hf-overrides={json.dumps({'witness_caches': caches[:1]})}"

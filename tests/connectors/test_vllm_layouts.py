@@ -122,6 +122,7 @@ def test_metrics_count_bytes_seconds_and_descriptors_by_kind(pair):
     assert pair[1].metric("vllm:kvferry_failed_loads_total") == 0
 
 
+@pytest.mark.exhaustive
 def test_the_witness_sees_stock_nixl_scramble_the_first_case():
     specs = witness("prefill", connector=NIXL), witness("decode", *DCP2_BY_1, connector=NIXL)
     with running(*specs) as (prefill, decode):

@@ -25,7 +25,9 @@ REAL = {
 }
 
 
-@pytest.fixture(scope="module", params=["local", "ray", "slurm"])
+@pytest.fixture(
+    scope="module", params=[pytest.param("local", marks=pytest.mark.exhaustive), "ray", "slurm"]
+)
 def cluster(request):
     local = nullcontext(schedulers.Cluster({"target": "local"}))
     with local if request.param == "local" else getattr(schedulers, request.param)() as started:
@@ -115,6 +117,7 @@ def test_ctrl_c_stops_everything(cluster, tmp_path):
 
 
 @only_on("slurm")
+@pytest.mark.exhaustive
 def test_the_ranks_of_a_replica_on_two_nodes_die_and_return_together(cluster, tmp_path):
     wide = ONE_PAIR | {"decode": {"dp": 2, "engine": {"data-parallel-hybrid-lb": True}}}
     with on_both_nodes(cluster, tmp_path, wide, devices=1, engines_per_device=2) as rig:

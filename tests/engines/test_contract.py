@@ -148,6 +148,7 @@ def test_a_request_that_decode_refuses_frees_the_cache(pair, fields, status):
     assert_freed_without_expiry(prefill, refuse)
 
 
+@pytest.mark.exhaustive
 def test_a_late_fetch_is_an_error_and_never_an_answer(pair):
     prefill, decode = pair
     expired = prefill.metric("vllm:nixl_num_kv_expired_reqs_total")

@@ -48,6 +48,7 @@ def greedy(reference, prompt_ids, count):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_a_handoff_of_several_chunks_equals_transformers(engines, reference):
     before = engines[1].transferred_tokens()
     answer = hand_off(*engines, TIMETABLE, 12)["choices"][0]
@@ -58,6 +59,7 @@ def test_a_handoff_of_several_chunks_equals_transformers(engines, reference):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_a_batch_of_mixed_lengths_equals_transformers(engines, reference):
     prompts = [TIMETABLE[start : start + size] for start, size in [(9, 4), (40, 90), (99, 33)]]
     with ThreadPoolExecutor() as pool:
@@ -67,6 +69,7 @@ def test_a_batch_of_mixed_lengths_equals_transformers(engines, reference):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_logprobs_equal_transformers(engines, reference):
     import torch
 
@@ -82,6 +85,7 @@ def test_logprobs_equal_transformers(engines, reference):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_sampling_follows_the_seed(engines):
     texts = [choice(engines, temperature=1.5, top_p=0.95, seed=seed)["text"] for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
@@ -89,6 +93,7 @@ def test_sampling_follows_the_seed(engines):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_stops_bias_and_min_tokens_apply(engines):
     plain = choice(engines)
     first = plain["token_ids"][0]
@@ -101,6 +106,7 @@ def test_stops_bias_and_min_tokens_apply(engines):
 
 
 @pytest.mark.vllm
+@pytest.mark.exhaustive
 def test_structured_output_follows_its_schema(engines):
     answer = choice(engines, structured_outputs={"json": {"enum": ["north", "south"]}})
     assert json.loads(answer["text"]) in ("north", "south")

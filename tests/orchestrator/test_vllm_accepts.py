@@ -32,6 +32,7 @@ def test_the_flag_table_is_what_vllms_parser_has(request):
     assert run_module(request, "vllm_flags", KVFERRY_CPU="1") == stored
 
 
+@pytest.mark.exhaustive
 def test_vllm_parses_every_stock_command_and_builds_the_configuration_for_nvidia(request):
     setups = {name: run_checks(name, None).setup for name in shipped.topologies()}
     stock = {n: s for n, s in setups.items() if s.build.stock and s.is_accelerated}

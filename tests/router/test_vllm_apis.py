@@ -112,8 +112,11 @@ async def test_tools_and_structured_output(router, engines):
         options = GREEDY | {"messages": TURNS, "max_tokens": 24, "extra_body": salt()}
         shape = {"type": "json_schema", "json_schema": {"name": "pier", "schema": PIER}}
         shaped = await client.chat.completions.create(response_format=shape, **options)
-        tool = {"type": "function", "function": {"name": "sail", "parameters": PIER}}
-        options |= {"max_tokens": 48, "tools": [tool]}
+        tool = {
+            "type": "function",
+            "function": {"name": "sail", "parameters": PIER, "strict": True},
+        }
+        options |= {"max_tokens": 64, "tools": [tool]}
         forced = {"type": "function", "function": {"name": "sail"}}
         called = await client.chat.completions.create(tool_choice=forced, **options)
         call = called.choices[0].message.tool_calls[0].function

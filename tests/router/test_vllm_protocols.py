@@ -76,6 +76,7 @@ async def route_to(rig, engines, connector):
         pytest.param("nixl-push", marks=exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 async def test_dp_ranks_behind_one_port(rig, connector):
     flags = (*DP2, "--api-server-count=1")
     with running(*(witness(role, *flags, connector=STOCK[connector]) for role in ROLES)) as pair:

@@ -7,7 +7,7 @@ from kvferry_router.core.prefixes import CHUNK_BYTES, KEY_BYTES, Copy, Node
 
 if TYPE_CHECKING:
     from kvferry_router.core.decode_pool import DecodeRank
-    from kvferry_router.core.prefill_pool import Batch, PrefillRank
+    from kvferry_router.core.prefill_pool import Batch, Offer, PrefillRank
 
 
 @dataclass(slots=True)
@@ -57,11 +57,13 @@ class Job:
         "num_output_tokens",
         "num_reserved_tokens",
         "num_tokens",
+        "offer",
         "order",
         "prefill",
         "prefill_stay",
         "prompt",
         "refusal",
+        "rests_until_s",
     )
 
     def __init__(self, prompt: Prompt, arrived_s: float, may_hand_off: bool = True) -> None:
@@ -70,6 +72,9 @@ class Job:
         self.num_output_tokens: int | None = None
         self.is_counted = self.is_done = self.is_judged = self.is_late = False
         self.order: tuple[int, float] = (0, 0.0)
+        # While it waits for P: its last offer, which stands in for a new one until that time.
+        self.offer: Offer | None = None
+        self.rests_until_s = 0.0
 
         # The decision: a refusal, or a decode rank with a prefill rank or a reason to have none.
         self.refusal: str | None = None

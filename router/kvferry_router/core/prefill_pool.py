@@ -59,6 +59,8 @@ class Offer:
     start_s: float
     finish_s: float
     joins: Batch | None = None
+    # Another rank would be free sooner.
+    is_preferred: bool = False
 
 
 class PrefillPool:
@@ -96,9 +98,21 @@ class PrefillPool:
             if score < best_score:
                 best, best_score = Offer(rank, path, work_s, start_s, start_s + cost_s), score
         assert best
+        best.is_preferred = heights[best.rank] > self.ladder.keys[0]
         if self._forming and not self.is_now(best, now_s):
             return self._joined(job, best, due_s, now_s)
         return best
+
+    def renew(self, offer: Offer, now_s: float) -> bool:
+        """Moves an old offer to its place in this pass. False if the job might start now."""
+        ladder = self.ladder
+        if self._forming or offer.rank not in ladder.heights:
+            return False
+        if not offer.is_preferred:
+            offer.rank = ladder.items[0]
+        start_s = ladder.heights[offer.rank]
+        offer.start_s, offer.finish_s = start_s, start_s + offer.finish_s - offer.start_s
+        return start_s > now_s + self.lead_s
 
     def is_now(self, offer: Offer, now_s: float) -> bool:
         return offer.joins is not None or offer.start_s <= now_s + self.lead_s

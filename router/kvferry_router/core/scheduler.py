@@ -30,6 +30,8 @@ _MIN_WAKE_S = 0.002
 # The next pass waits this long for each job that a pass left waiting, so that a queue does not
 # multiply the cost of every event.
 _REST_S = 0.0005
+# An offer is trusted for this share of the wait that it foresees.
+_TRUST = 0.25
 NO_ROUTE = "has no route"
 _by_order = attrgetter("order")
 
@@ -219,7 +221,7 @@ class Scheduler:
     def _reappraise(self) -> None:
         """The first replies can change every cost many times over."""
         for job in self.waiting:
-            job.is_late = False
+            job.is_late, job.rests_until_s = False, 0.0
             self._appraise(job)
         self._has_news = True
 
@@ -227,6 +229,9 @@ class Scheduler:
         if self._time_out(job, now_s):
             return True
         prefills, decodes = self.prefills, self.decodes
+        if now_s < job.rests_until_s and self._keeps_waiting(job, now_s):
+            return False
+        job.rests_until_s = 0.0
         path = decodes.index.match(job.prompt.keys)
         ranks = [
             rank
@@ -251,10 +256,23 @@ class Scheduler:
         if not is_now:
             if is_in_time or self._is_aged(job, now_s):
                 prefills.plan(offer)
+            if is_in_time or job.is_late:
+                job.offer, job.rests_until_s = offer, now_s + _TRUST * (offer.start_s - now_s)
             return False
         self._judge(job, False, now_s)
         self._hand_off(job, offer, ranks, path, now_s)
         return True
+
+    def _keeps_waiting(self, job: Job, now_s: float) -> bool:
+        """The short form of `_decide`, for a job whose turn on P is still far off."""
+        offer = job.offer
+        if not (offer and self.prefills.renew(offer, now_s)):
+            return False
+        is_in_time = offer.finish_s <= job.deadline_s - self.decodes.handoff_s.value
+        if is_in_time or self._is_aged(job, now_s):
+            self.prefills.plan(offer)
+            return True
+        return job.is_late and not (self.overload.is_on and self._policy.may_refuse)
 
     def _consider_local(
         self, job: Job, remote: Offer, ranks: list[DecodeRank], path: Path, now_s: float
