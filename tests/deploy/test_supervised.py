@@ -11,7 +11,7 @@ import pytest
 from tests.deploy.rigs import schedulers
 from tests.deploy.rigs.programs import run
 from tests.deploy.rigs.rig import SIM, complete, counted, on, read_until, router_options, under_load
-from tests.support.cli import wait_for
+from tests.support.cli import kvferry, wait_for
 
 RESUMED = 'kvferry_broken_streams_total{outcome="resumed"}'
 ONE_PAIR = SIM | {"decode": {}}
@@ -208,3 +208,18 @@ def test_real_vllm_hands_a_request_from_one_node_to_the_other(cluster, tmp_path,
         assert_handoff_crosses_nodes(rig, cluster, reply)
         rig.do("down")
         assert_nothing_is_left(rig, cluster)
+
+
+@pytest.mark.vllm
+@pytest.mark.exhaustive
+@only_on("slurm")
+def test_a_real_dp_group_spans_two_nodes_and_gets_every_row(cluster, tmp_path):
+    topology = REAL | {"model": "witness-glm", "decode": {"dp": 2, "ep": True}}
+    with on_both_nodes(cluster, tmp_path, topology, devices=1, engines_per_device=2) as rig:
+        rig.do("up", "--detach")
+        pids = {engine.pid for engine in rig.engines("--data-parallel-size")}
+        assert all(pids & host.pids for host in cluster.hosts)
+        options = "--kind=cache", "--lengths=700", "--seeds=1", "--json"
+        done = kvferry("gate", rig.status()["url"], *options, env=rig.env)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert len({pair["decode"] for pair in json.loads(done.stdout)["pairs"]}) == 2

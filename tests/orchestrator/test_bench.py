@@ -66,9 +66,10 @@ def test_a_traces_shared_blocks_become_cache_hits(tmp_path):
     [
         ("t.csv", AZURE.encode()),
         ("t.CSV", AZURE.replace("\n", "\r\n\r\n").replace(",", ", ").encode("utf-8-sig")),
+        ("t.csv", (AZURE.lower() + ",,\n").replace(",", ";").encode()),
         ("t.csv.gz", gzip.compress(AZURE.encode())),
     ],
-    ids=["clean", "as saved", "compressed"],
+    ids=["clean", "as saved", "from a spreadsheet", "compressed"],
 )
 def test_an_azure_trace_is_read(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)

@@ -64,7 +64,8 @@ class TorchAttention(AttentionImpl):
                 "kvferry's CPU platform runs plain causal attention only: no ALiBi, soft cap, "
                 "shared or quantized cache, or DCP. The witness models do run with DCP."
             )
-        self.scale = scale
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
+        self.head_size, self.scale = head_size, scale
         self.sliding_window = sliding_window
 
     def forward(

@@ -55,23 +55,27 @@ def _turn(index: int, row: _Row) -> Turn:
 def _mooncake_rows(path: Path, lines: list[tuple[int, str]]) -> Iterator[_Row]:
     for number, line in lines:
         try:
-            yield msgspec.json.decode(line, type=_Row)
+            yield msgspec.json.decode(line, type=_Row, strict=False)
         except (msgspec.DecodeError, RecursionError) as error:
             raise BenchError(f"{path}:{number}: not a row of a Mooncake trace: {error}") from None
 
 
 def _azure_rows(path: Path, lines: list[tuple[int, str]]) -> Iterator[_Row]:
     header: list[str] = []
+    delimiter = max(",;\t", key=lines[0][1].count)
     for number, line in lines:
         try:
-            cells = [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True))]
+            reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            if not any(cells := [cell.strip() for cell in next(reader)]):
+                continue
             if not header:
-                header = cells
-                if missing := [name for name in _AZURE_COLUMNS if name not in header]:
+                header = [cell.lower() for cell in cells]
+                if missing := [name for name in _AZURE_COLUMNS if name.lower() not in header]:
                     raise ValueError(f"the header lacks {', '.join(missing)}")
                 continue
-            time, num_in, num_out = map(dict(zip(header, cells, strict=True)).get, _AZURE_COLUMNS)
-            moment = datetime.fromisoformat(time or "")
+            row = dict(zip(header, cells, strict=True))
+            time, num_in, num_out = (row[name.lower()] for name in _AZURE_COLUMNS)
+            moment = datetime.fromisoformat(time)
             at_ms = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e3
             fields = {"timestamp": at_ms, "input_length": num_in, "output_length": num_out}
             yield msgspec.convert(fields, _Row, strict=False)
