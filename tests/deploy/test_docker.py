@@ -43,6 +43,7 @@ def test_containers_on_two_hosts_serve_scale_and_go(tmp_path):
     # The real client understands each kind of call, and gets as far as looking for its daemon.
     kinds = {call[3] if call[0] == "compose" else call[0]: call for call in stand_in.calls}
     for words in kinds.values():
+        words = [word for word in words if word != "decode-1"]  # The files no longer have it.
         complaint = run("docker", *words, env=real_docker(tmp_path), check=False).stderr
         assert f"{tmp_path}/none" in complaint, (words, complaint)
 

@@ -175,7 +175,9 @@ def test_rendered_files_run_with_the_users_own_secret_and_take_a_change(server, 
             client.headers["Authorization"] = f"Bearer {key}"
             with under_load(client):
                 rig.write(decode={"replicas": 2, "env": {"CHANGED": "1"}})
-                rig.do("up")
+                rig.do("render", "--to", "kubernetes", "--out", tmp_path / "out")
+                rig.kubectl("apply", "--server-side", "--filename", tmp_path / "out")
+                wait_for(lambda: rig.status()["state"] == "ready", 180)
         assert sum("CHANGED" in engine.info["environ"] for engine in rig.engines()) == 2
         rig.do("down")
         assert rig.kubectl("get", "secrets", "--output=name").stdout == "secret/t-secrets\n"

@@ -158,3 +158,10 @@ def test_an_image_is_asked_for_every_library_that_the_router_imports():
     providers = packages_distributions()
     for module in imported & providers.keys():
         assert listed & {name.lower().replace("_", "-") for name in providers[module]}, module
+
+
+def test_naming_the_port_as_scale_does_changes_no_manifest():
+    """Kubernetes restarts whatever differs."""
+    plans = (run_checks("dsv41-flash-b200-split", None, "kubernetes", p).plan for p in (None, 8000))
+    first, second = (codec.digest(json.dumps(manifests.render(plan))) for plan in plans)
+    assert first == second

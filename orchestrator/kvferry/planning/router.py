@@ -65,7 +65,7 @@ def process(setup: Setup, host: str, address: str) -> Process:
         argv=_module("kvferry_router"),
         env={
             f"KVFERRY_{key.upper()}": (value if isinstance(value, str) else json.dumps(value),)
-            for key, value in values.items()
+            for key, value in sorted(values.items())
         },
         ports=ports(setup),
         secrets=(CONTROL_TOKEN, *[API_KEY] * needs_key, *site.secrets_for(setup, is_router=True)),
