@@ -293,8 +293,7 @@ class Attempt:
         if self.ticket is not Ticket.GIVEN:
             return
         is_refused = 400 <= decoding.status < 500
-        is_rust = self.route.decode.engine.record.dialect.frontend == "rust"
-        if decoding.sent_at_s is None or (is_refused and is_rust):
+        if decoding.sent_at_s is None or (is_refused and self._must_fetch(self.route.decode)):
             self._move(Ticket.ABANDONED if self.handoff.is_concurrent else Ticket.HELD)
         elif decoding.error or decoding.status >= 500:
             self._move(Ticket.ABANDONED)
@@ -310,7 +309,7 @@ class Attempt:
         if not partners:
             return Ticket.ABANDONED
         rank = self.route.decode if self.route.decode.engine in partners else partners[0].ranks[0]
-        if rank.engine.record.dialect.frontend == "rust":  # It tells P nothing, so D must fetch.
+        if self._must_fetch(rank):
             path, leg = (
                 self._body.api.path,
                 self._body.leg(self._body.prefill_changes(), self._params),
@@ -324,6 +323,11 @@ class Attempt:
             if (await self._decoding.reply()).status in (200, 404):
                 return Ticket.RELEASED
         return Ticket.ABANDONED
+
+    def _must_fetch(self, rank: Rank) -> bool:
+        """Whether this rank tells P nothing of a refusal, so that only a fetch ends the lease."""
+        assert self.handoff
+        return rank.engine.record.dialect.frontend == "rust" or not self.handoff.frees_on_refusal
 
     def _close_legs(self) -> None:
         if self._prefilling:

@@ -21,6 +21,8 @@ class Pull:
     # D renews the lease while the request waits there, and refuses to read after it has ended.
     guards_lease: ClassVar[bool] = True
     is_concurrent: ClassVar[bool] = False
+    # D ends the lease of a request that it refuses.
+    frees_on_refusal: ClassVar[bool] = True
     prefill_changes: ClassVar[Json] = {}
     alarms: ClassVar[tuple[bytes, ...]] = ()
 
@@ -45,6 +47,8 @@ class Push(Pull):
     The legs could run together, but P writes only once its prefill is over. Running them in turn
     gives D the true id of P's request, without which it can neither renew nor end the lease.
     """
+
+    frees_on_refusal = False
 
     def __init__(self, prefill: Rank, decode: Rank, request_id: str) -> None:
         self.request_id = request_id

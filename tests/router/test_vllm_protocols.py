@@ -68,15 +68,8 @@ async def route_to(rig, engines, connector):
     await rig.start(connector=connector, warm_up_tokens=1500, probe_timeout=60, **urls)
 
 
-@pytest.mark.parametrize(
-    "connector",
-    [
-        "kvferry",
-        pytest.param("nixl", marks=exhaustive),
-        pytest.param("nixl-push", marks=exhaustive),
-    ],
-)
-@pytest.mark.exhaustive
+@exhaustive
+@pytest.mark.parametrize("connector", ["kvferry", "nixl", "nixl-push"])
 async def test_dp_ranks_behind_one_port(rig, connector):
     flags = (*DP2, "--api-server-count=1")
     with running(*(witness(role, *flags, connector=STOCK[connector]) for role in ROLES)) as pair:
