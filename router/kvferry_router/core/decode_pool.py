@@ -17,6 +17,8 @@ _TOLERATED_SLOWDOWN = 1.15
 _SHORT_ANSWER, _LONG_ANSWER = 0.3, 1.5
 # A prefill on D is at most twice the longest that has been timed there, starting from this.
 _FIRST_LOCAL_TOKENS = 1024
+# Of the streams that meet the TPOT target. It is a mean over an answer, so a burst may pass them.
+_CROWDED, _BURST = 0.5, 1.3
 _MIN_TIMED_TOKENS = 8
 _MAX_STREAMS_CHECKED = 96
 
@@ -88,8 +90,15 @@ class DecodePool:
         self.handoff_s.value = self.handoff_s.value or latency_s + batch_s / 2
 
     @property
-    def is_saturated(self) -> bool:
-        return self.by_streams.keys[0] >= self._max_streams
+    def is_crowded(self) -> bool:
+        """Decode is what limits the fleet, so it has no time to spare for a prefill."""
+        return self.by_streams.keys[0] >= _CROWDED * self._max_streams
+
+    @property
+    def is_too_slow(self) -> bool:
+        """One more stream would miss the TPOT target on any rank, if the load stayed as it is."""
+        fewest = self.by_streams.keys[0]
+        return fewest >= self._max_streams and self._tpot_s(fewest + 1) > (self._tpot_slo_s or 0)
 
     def candidates(self, path: Path) -> list[DecodeRank]:
         ranks = holders_of(path, self.by_streams) if path else []
@@ -98,10 +107,10 @@ class DecodePool:
                 ranks.append(rank)
         return ranks
 
-    def has_room(self, job: Job, rank: DecodeRank, path: Path) -> bool:
+    def has_room(self, job: Job, rank: DecodeRank, path: Path, is_burst: bool) -> bool:
         if not rank.num_streams:
             return True
-        if rank.num_streams >= self._max_streams:
+        if rank.num_streams >= self._max_streams * (_BURST if is_burst else 1):
             return False
         fits_whole = job.num_tokens + self._room_for_answer(job) <= rank.room_tokens
         return fits_whole or self._tokens_needed(job, rank, path) <= rank.room_tokens

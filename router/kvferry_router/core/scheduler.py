@@ -232,11 +232,11 @@ class Scheduler:
         if now_s < job.rests_until_s and self._keeps_waiting(job, now_s):
             return False
         job.rests_until_s = 0.0
-        path = decodes.index.match(job.prompt.keys)
+        path, is_burst = decodes.index.match(job.prompt.keys), not self.overload.is_on
         ranks = [
             rank
             for rank in decodes.candidates(path)
-            if rank not in self._blocked and decodes.has_room(job, rank, path)
+            if rank not in self._blocked and decodes.has_room(job, rank, path, is_burst)
         ]
         if not (job.may_hand_off and prefills.ladder.items):
             return self._decide_whole(job, ranks, path, now_s)
@@ -259,7 +259,7 @@ class Scheduler:
             if is_in_time or job.is_late:
                 job.offer, job.rests_until_s = offer, now_s + _TRUST * (offer.start_s - now_s)
             return False
-        self._judge(job, False, now_s)
+        self._judge(job, decodes.is_too_slow, now_s)
         self._hand_off(job, offer, ranks, path, now_s)
         return True
 
@@ -282,7 +282,8 @@ class Scheduler:
         is_trained, is_busy = costs.fit.is_trained, not self.prefills.is_now(remote, now_s)
         is_short = costs.work_s(job.num_tokens, 0) < decodes.handoff_s.value
         is_later_turn = bool(path) and 2 * path[-1][1] * job.chunk_tokens > job.num_tokens
-        if not (is_later_turn or (is_trained and (is_short or is_busy))):
+        may_take_cold = is_trained and (is_short or is_busy) and not decodes.is_crowded
+        if not (is_later_turn or may_take_cold):
             return None
         remote_s = remote.finish_s + decodes.handoff_s.value
         offers = [decodes.local_offer(job, rank, path, now_s) for rank in decodes.candidates(path)]
@@ -293,7 +294,7 @@ class Scheduler:
             is_too_late = offer.finish_s > job.deadline_s and self.overload.is_on
             if offer.finish_s > remote_s or is_too_late:
                 break
-            if not (is_held or (is_trained and (is_short or is_busy))):
+            if not (is_held or may_take_cold):
                 continue
             if offer.rank in ranks and decodes.is_harmless(offer, now_s):
                 job.local_reason = "cached" if is_held else "short" if is_short else "overflow"
@@ -324,7 +325,7 @@ class Scheduler:
         is_now = best.rank.group.free_s <= now_s
         if best.finish_s > job.deadline_s and self._miss(job, best.cost_s, is_now, now_s):
             return True
-        self._judge(job, False, now_s)
+        self._judge(job, decodes.is_too_slow, now_s)
         decodes.book_local(job, best, path, now_s)
         return True
 
