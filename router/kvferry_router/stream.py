@@ -11,8 +11,11 @@ from kvferry_router.events import EventBuffer, event_json, split_events
 from kvferry_router.exchange import Exchange
 from kvferry_router.replies import hide_token_ids
 
-# Events repeat almost all of their bytes, so folding shrinks a long log about twenty times.
-_FOLD_CHUNKS = 512
+# Chunks are joined to save each one's overhead. They repeat almost all of their bytes, so
+# compressing shrinks a long log about twenty times.
+_FOLD_CHUNKS, _COMPRESS_RUNS = 24, 24
+# The usage is read from the last chunks.
+_KEPT_CHUNKS = 3
 
 
 class Stream:
@@ -27,6 +30,7 @@ class Stream:
         "_last",
         "_log",
         "_num_cached",
+        "_runs",
         "_sink",
         "is_open",
         "num_chunks",
@@ -41,12 +45,13 @@ class Stream:
         self._api, self._sink, self._hides_ids = api, sink, hides_ids
         self._log: list[bytes] | None = [] if keeps_log else None
         self._folded: list[bytes] = []
+        self._runs: list[bytes] = []
         self._last = b""
 
     def take_log(self) -> bytes:
         log = self._log or []
-        log[1:1] = map(zlib.decompress, self._folded)
-        self._folded, self._log = [], None
+        log[1:1] = *map(zlib.decompress, self._folded), *self._runs
+        self._folded, self._runs, self._log = [], [], None
         return b"".join(log)
 
     async def relay(
@@ -152,5 +157,8 @@ class Stream:
 
     def _fold(self, log: list[bytes]) -> None:
         # The first chunk holds the prompt's ids, which are long and do not compress.
-        self._folded.append(zlib.compress(b"".join(log[1:]), 1))
-        del log[1:]
+        self._runs.append(b"".join(log[1:-_KEPT_CHUNKS]))
+        del log[1:-_KEPT_CHUNKS]
+        if len(self._runs) == _COMPRESS_RUNS:
+            self._folded.append(zlib.compress(b"".join(self._runs), 1))
+            self._runs.clear()
