@@ -11,7 +11,14 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.cli import COMMAND, free_port, is_listening, kvferry, processes_using, wait_for
+from tests.support.cli import (
+    free_port,
+    is_listening,
+    kvferry,
+    processes_using,
+    spawn,
+    wait_for,
+)
 
 TOPOLOGY = "name: t\nmodel: m\nhardware: sim\nprefill: {replicas: 1}\ndecode: {replicas: 2}\n"
 
@@ -29,14 +36,7 @@ class Rig:
         return kvferry(command, self.file, *args, env={"KVFERRY_STATE_DIR": str(self.state)})
 
     def spawn(self, *args):
-        return subprocess.Popen(
-            [*COMMAND, "up", str(self.file), *args],
-            env=os.environ | {"KVFERRY_STATE_DIR": str(self.state)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
+        return spawn("up", self.file, *args, env={"KVFERRY_STATE_DIR": str(self.state)})
 
     def status(self):
         return json.loads(self.run("status", "--json").stdout)

@@ -23,6 +23,18 @@ def kvferry(*args, env=None, cwd=None, timeout=300):
     )
 
 
+def spawn(*args, env):
+    """In a session of its own, so that a test can signal it as a terminal would."""
+    return subprocess.Popen(
+        [*COMMAND, *map(str, args)],
+        env=os.environ | env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

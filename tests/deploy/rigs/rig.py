@@ -1,8 +1,6 @@
 """One deployment, driven through the command line as its user would."""
 
 import json
-import os
-import subprocess
 import threading
 import time
 import uuid
@@ -12,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 import httpx
 import psutil
 
-from tests.support.cli import COMMAND, free_port, kvferry, processes_using, wait_for
+from tests.support.cli import free_port, kvferry, processes_using, spawn, wait_for
 
 AWKWARD = "a b 'c' \"d\" $(POD_IP) ${HOME} $$ `e` \\n %j <own_address>\nEND_OF_PLAN\n語 "
 SIM = {
@@ -55,14 +53,7 @@ class Rig:
         return result.stdout
 
     def spawn(self, *args):
-        return subprocess.Popen(
-            [*COMMAND, "up", str(self.file), *args],
-            env=os.environ | self.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
+        return spawn("up", self.file, *args, env=self.env)
 
     def status(self):
         return json.loads(self.run("status", "--json").stdout)
