@@ -167,7 +167,7 @@ class Loader:
 
     def _zero_tails(self, want: Want, pieces: Iterable[Piece]) -> Waiting[None]:
         """vLLM leaves zeroing loaded blocks to us. Another group's stale bytes can read as NaN."""
-        replaced = replaced_tails(want, pieces) if self._zeroed else set()
+        replaced = replaced_tails(pieces) if self._zeroed else set()
         stale = [
             (extent.offset + table.ids[-1] * extent.stride, extent.num_bytes)
             for table, (names, extents) in zip(want.tables, self._zeroed, strict=False)
@@ -231,10 +231,8 @@ class Loader:
         words = self.memory.fetch(start, room.seals[-1] - start)
         yield from self._until(self.memory.mark())
         for part, sums, seal in zip(piece.parts, room.sums, room.seals, strict=False):
-            found = words[(sums - start) // SUM_BYTES :][: len(part.slots)]
-            sealed = words[(seal - start) // SUM_BYTES :].take(
-                part.source_rows - part.source_rows[0]
-            )
+            found = words[(sums - start) // SUM_BYTES :][: len(part.rows)]
+            sealed = part.own_sums(words[(seal - start) // SUM_BYTES :])
             load.bytes_by_kind[part.link.target.kind] += part.num_bytes
             if not np.array_equal(found, sealed):
                 if not sealed.any():
@@ -252,7 +250,7 @@ class Room:
 
     def __init__(self, piece: Piece, offset: int) -> None:
         parts = piece.parts
-        self.sums = list(accumulate((len(p.slots) * SUM_BYTES for p in parts), initial=offset))
+        self.sums = list(accumulate((len(p.rows) * SUM_BYTES for p in parts), initial=offset))
         seal_bytes = (part.num_seal_sums * SUM_BYTES for part in parts)
         self.seals = list(accumulate(seal_bytes, initial=self.sums[-1]))
         packed_bytes = (part.packed_bytes for part in parts if piece.runs is None)

@@ -11,14 +11,15 @@ from kvferry_connectors.pairing import Extent, Link, Mismatch, Route
 from kvferry_connectors.seal import SEAL_AREA_BYTES, SUM_BYTES, Seal, Span, spans
 
 Rows = NDArray[np.int32]
+Numbers = range | Rows  # Of rows, ascending. With a range, planning costs nothing for each row.
 Runs = NDArray[np.int64]  # One (source offset, target offset, bytes) a line.
 
 
 @dataclass(frozen=True)
 class Limits:
     staged_piece_bytes: int
-    direct_piece_bytes: int = 1 << 30
-    # A descriptor costs about 3 us, and a network rail moves 150 kB in that time. Asking prefill
+    direct_piece_bytes: int = 2 << 30
+    # A descriptor costs 3 us or more, and a network rail moves 150 kB in that time. Asking prefill
     # to gather costs about as much as 256 descriptors.
     min_run_bytes: int = 256 << 10
     free_descriptors: int = 256
@@ -43,18 +44,23 @@ class Part:
     """Some rows of one bundle. A slot is a row's number in the whole pool of blocks."""
 
     link: Link
-    slots: Rows
-    source_rows: Rows  # Ascending.
+    rows: Numbers
+    source_rows: Numbers
+    table: Table
     source_table: Table
     span: Span
 
     @property
     def num_bytes(self) -> int:
-        return len(self.slots) * self.link.source.row_bytes
+        return len(self.rows) * self.link.source.row_bytes
 
     @property
     def packed_bytes(self) -> int:
-        return self.link.source.packed_bytes(len(self.slots))
+        return self.link.source.packed_bytes(len(self.rows))
+
+    @property
+    def slots(self) -> Rows:
+        return slots_of(self.link.target, self.table, self.rows)
 
     @property
     def source_slots(self) -> Rows:
@@ -69,8 +75,15 @@ class Part:
         """One run of the seal is read, with any sums between those of our rows."""
         return int(self.source_rows[-1] - self.source_rows[0]) + 1
 
+    def own_sums(self, run: Rows) -> Rows:
+        """Our rows' sums, out of the words that begin with that run of the seal."""
+        if isinstance(self.source_rows, range):
+            return run[: len(self.source_rows)]
+        return run[self.source_rows - self.source_rows[0]]
+
     def __getitem__(self, cut: slice) -> "Part":
-        return Part(self.link, self.slots[cut], self.source_rows[cut], self.source_table, self.span)
+        rows = self.rows[cut], self.source_rows[cut]
+        return Part(self.link, *rows, self.table, self.source_table, self.span)
 
 
 @dataclass
@@ -86,14 +99,20 @@ class Piece:
         return sum(part.packed_bytes for part in self.parts)
 
 
-def row_numbers(rows: range) -> Rows:
-    return np.arange(rows.start, rows.stop, dtype=np.int32)
+def slots_of(bundle: Bundle, table: Table, rows: Numbers) -> Rows:
+    size = bundle.block_rows
+    first, last = int(rows[0]) // size, int(rows[-1]) // size
+    blocks = np.array(table.ids[first - table.first : last + 1 - table.first], dtype=np.int32)
+    slots: Rows = (blocks[:, None] * size + np.arange(size, dtype=np.int32)).ravel()
+    if isinstance(rows, range):
+        return slots[rows.start - first * size :][: len(rows)]
+    return slots[rows - first * size]
 
 
-def slots_of(bundle: Bundle, table: Table, rows: Rows) -> Rows:
-    blocks = np.array(table.ids, dtype=np.int32)[:, None]
-    slots = blocks * bundle.block_rows + np.arange(bundle.block_rows, dtype=np.int32)
-    return slots.ravel().take(rows - table.first * bundle.block_rows)
+def _blocks_of(bundle: Bundle, table: Table, rows: Numbers) -> Rows:
+    """For rows that begin at a block's edge, and leave out only whole blocks."""
+    indexes = np.asarray(rows[:: bundle.block_rows]) // bundle.block_rows - table.first
+    return np.array(table.ids, dtype=np.int32).take(indexes)
 
 
 def plan(
@@ -102,19 +121,21 @@ def plan(
     sealed = {rank: _checked_spans(sources[rank], seal) for rank in {r.rank for r in routes}}
     pieces: list[Piece] = []
     for route in routes:
-        found = (_part(link, sealed[route.rank], seal, want) for link in route.links)
+        # The widest rows first, so that their kernel runs while the others' are being launched.
+        links = sorted(route.links, key=lambda link: -link.source.row_bytes)
+        found = (_part(link, sealed[route.rank], seal, want) for link in links)
         if parts := [part for part in found if part is not None]:
             for piece in _direct(route, parts, limits) or _staged(route, parts, limits):
                 _append(pieces, piece, limits)
     return pieces
 
 
-def replaced_tails(want: Want, pieces: Iterable[Piece]) -> set[str]:
+def replaced_tails(pieces: Iterable[Piece]) -> set[str]:
     """The caches whose page in decode's last block is read whole, unused rows included."""
     names: set[str] = set()
     for part in (part for piece in pieces if piece.runs is not None for part in piece.parts):
         bundle = part.link.target
-        if part.slots[-1] // bundle.block_rows == want.tables[bundle.group_index].ids[-1]:
+        if part.rows[-1] // bundle.block_rows == part.table.first + len(part.table.ids) - 1:
             names.update(cache.name for cache in bundle.caches)
     return names
 
@@ -133,9 +154,11 @@ def _checked_spans(layout: Layout, seal: Seal) -> list[Span]:
     raise Mismatch("the blocks in kv_transfer_params do not fit prefill's cache")
 
 
-def _given_rows(rows: Rows, target: Sharding, source: Sharding) -> tuple[Rows, Rows]:
+def _given_rows(wanted: range, target: Sharding, source: Sharding) -> tuple[Numbers, Numbers]:
     """Those of the target rank's rows that the source rank holds, and their numbers there."""
-    positions = rows
+    if target == source or target.size == source.size == 1:
+        return wanted, wanted
+    positions = rows = np.arange(wanted.start, wanted.stop, dtype=np.int32)
     if target.size > 1:
         before = rows // target.interleave * (target.size - 1) + target.rank
         positions = rows + before * target.interleave
@@ -150,8 +173,7 @@ def _given_rows(rows: Rows, target: Sharding, source: Sharding) -> tuple[Rows, R
 def _part(link: Link, sealed: list[Span], seal: Seal, want: Want) -> Part | None:
     source, target = link.source, link.target
     table, span = want.tables[target.group_index], sealed[link.source_index]
-    wanted = row_numbers(want.rows(target))
-    rows, source_rows = _given_rows(wanted, target.group.sharding, source.group.sharding)
+    rows, source_rows = _given_rows(want.rows(target), target.group.sharding, source.group.sharding)
     if not len(rows):
         return None
     moved_on = target.group.keeps == "ring" and want.end_token != seal.num_tokens
@@ -160,18 +182,17 @@ def _part(link: Link, sealed: list[Span], seal: Seal, want: Want) -> Part | None
             f"prefill does not hold the rows of {target.caches[0].name} that decode needs at token "
             f"{want.end_token}; give both the same speculative-config"
         )
-    slots = slots_of(target, table, rows)
-    return Part(link, slots, source_rows, seal.tables[source.group_index], span)
+    return Part(link, rows, source_rows, table, seal.tables[source.group_index], span)
 
 
 def _direct(route: Route, parts: list[Part], limits: Limits) -> list[Piece]:
     """Whole blocks, read one-sidedly, or nothing if that cannot be done or would be slow."""
     finest = max(parts, key=lambda part: part.link.source.block_rows)
     block_rows = finest.link.source.block_rows
-    if not route.extents or finest.slots[0] % block_rows:
+    if not route.extents or finest.rows[0] % block_rows:
         return []
-    blocks = finest.slots[::block_rows] // block_rows
-    source_blocks = finest[::block_rows].source_slots // block_rows
+    blocks = _blocks_of(finest.link.target, finest.table, finest.rows)
+    source_blocks = _blocks_of(finest.link.source, finest.source_table, finest.source_rows)
     block_bytes = sum(extent.num_bytes for extent in route.extents)
     # Narrow rows must not make a piece's checksums outgrow its room in staging.
     sum_bytes = SUM_BYTES * block_rows * len(parts) * (1 + finest.link.target.group.sharding.size)
@@ -182,7 +203,7 @@ def _direct(route: Route, parts: list[Part], limits: Limits) -> list[Piece]:
         runs = _runs(route.extents, source_blocks[cut], blocks[cut])
         sizes = (part.link.source.block_rows for part in parts)
         cuts = (part[first * n : cut.stop * n] for part, n in zip(parts, sizes, strict=True))
-        pieces.append(Piece(route.rank, [part for part in cuts if len(part.slots)], runs))
+        pieces.append(Piece(route.rank, [part for part in cuts if len(part.rows)], runs))
         num_runs += len(runs)
     affordable = limits.free_descriptors + len(blocks) * block_bytes // limits.min_run_bytes
     return pieces if num_runs <= affordable else []
@@ -206,7 +227,7 @@ def _runs(extents: list[Extent], source_blocks: Rows, blocks: Rows) -> Runs:
 def _staged(route: Route, parts: list[Part], limits: Limits) -> Iterator[Piece]:
     for part in parts:
         step = max(limits.staged_piece_bytes // part.link.source.packed_bytes(4), 1) * 4
-        for first in range(0, len(part.slots), step):
+        for first in range(0, len(part.rows), step):
             yield Piece(route.rank, [part[first : first + step]], None)
 
 

@@ -8,7 +8,7 @@ from kvferry_connectors import side_channel
 from kvferry_connectors.kernels import Memory
 from kvferry_connectors.layout import Bundle, Layout
 from kvferry_connectors.messages import Free, Gather, Gathered, Question, Refused
-from kvferry_connectors.plan import Rows, row_numbers, slots_of
+from kvferry_connectors.plan import Rows, slots_of
 from kvferry_connectors.seal import SEAL_AREA_BYTES, Seal, spans
 from kvferry_connectors.space import Space
 
@@ -34,7 +34,7 @@ class Source:
         found = self._fill(seal, seal.salt)
         for bundle, (rows, offset) in zip(self.layout.bundles, found, strict=True):
             if rows:
-                slots = slots_of(bundle, seal.tables[bundle.group_index], row_numbers(rows))
+                slots = slots_of(bundle, seal.tables[bundle.group_index], rows)
                 self.memory.checksum(bundle, slots, offset)
 
     def unseal(self, seal: Seal) -> None:

@@ -183,7 +183,7 @@ def glm_plan(prefill, decode, seed):
 
 def test_a_long_prompt_takes_few_descriptors_and_bounded_staging():
     packed, layered = Shape(num_blocks=2000), Shape(num_blocks=2000, block_major=False)
-    assert sum(len(piece.runs) for piece in glm_plan(packed, packed, None)) == 2
+    assert sum(len(piece.runs) for piece in glm_plan(packed, packed, None)) == 1
     assert sum(len(piece.runs) for piece in glm_plan(packed, packed, 1)) <= 512
     pieces = glm_plan(layered, layered, 1)
     assert len(pieces) < 30
@@ -196,7 +196,7 @@ def test_a_group_outside_the_prefix_cache_is_moved_in_spite_of_a_hit():
     routes, seal = pair(layouts, layouts[0]), Seal(265, [table], 0, 1)
     for uncached, first_row in (((), 256), ((0,), 128)):
         (piece,) = plan(layouts, routes, seal, Want(256, 265, [table], uncached), Limits(1 << 20))
-        assert piece.parts[0].source_rows.tolist() == list(range(first_row, 265))
+        assert piece.parts[0].source_rows == range(first_row, 265)
 
 
 def test_pipeline_stages_each_give_their_layers():

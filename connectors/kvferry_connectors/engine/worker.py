@@ -49,6 +49,7 @@ class Worker:
         self._stats = Stats()
         self._results = KVConnectorTransferResults()
         self._wait_s = 0.0
+        self._has_reported = False
         self._reported_staging_bytes = 0
 
     @torch.inference_mode(False)  # Our own threads write to these tensors.
@@ -87,7 +88,9 @@ class Worker:
             self.loader.cancel(request_id)
         for request_id, why in step.rejected.items():
             self._fail(request_id, "request", why)
-        self._wait_s = IDLE_WAIT_S if step.idle else 0.0
+        # The scheduler reads a step's results after the next step, which must not hold them up.
+        self._wait_s = IDLE_WAIT_S if step.idle and not self._has_reported else 0.0
+        self._has_reported = False
 
     def get_transfer_results(self) -> KVConnectorTransferResults:
         wait_s, self._wait_s = self._wait_s, 0.0
@@ -97,6 +100,7 @@ class Worker:
             if load.error is not None:
                 self._fail(load.order.request_id, load.error.reason, str(load.error))
         results, self._results = self._results, KVConnectorTransferResults()
+        self._has_reported |= bool(results.finished_recving)
         return results
 
     def update_stats(self) -> Stats:
