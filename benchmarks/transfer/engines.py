@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import random
+import signal
 import statistics
 import tempfile
 import threading
@@ -222,6 +223,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the rows here, one a line")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engines are stopped.
     with (
         tempfile.TemporaryDirectory() as folder,
         (arguments.json or Path(folder, "rows")).open("w") as output,

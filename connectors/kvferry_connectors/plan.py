@@ -79,7 +79,8 @@ class Part:
         """Our rows' sums, out of the words that begin with that run of the seal."""
         if isinstance(self.source_rows, range):
             return run[: len(self.source_rows)]
-        return run[self.source_rows - self.source_rows[0]]
+        places: Rows = self.source_rows - self.source_rows[0]
+        return run.take(places)
 
     def __getitem__(self, cut: slice) -> "Part":
         rows = self.rows[cut], self.source_rows[cut]
@@ -106,13 +107,15 @@ def slots_of(bundle: Bundle, table: Table, rows: Numbers) -> Rows:
     slots: Rows = (blocks[:, None] * size + np.arange(size, dtype=np.int32)).ravel()
     if isinstance(rows, range):
         return slots[rows.start - first * size :][: len(rows)]
-    return slots[rows - first * size]
+    places: Rows = rows - first * size
+    return slots[places]
 
 
 def _blocks_of(bundle: Bundle, table: Table, rows: Numbers) -> Rows:
     """For rows that begin at a block's edge, and leave out only whole blocks."""
     indexes = np.asarray(rows[:: bundle.block_rows]) // bundle.block_rows - table.first
-    return np.array(table.ids, dtype=np.int32).take(indexes)
+    blocks: Rows = np.array(table.ids, dtype=np.int32)[indexes]
+    return blocks
 
 
 def plan(

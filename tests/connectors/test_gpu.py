@@ -166,6 +166,7 @@ def test_a_handoff_gives_the_logprobs_of_one_engine_in_vllms_default_layout():
             return torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"])
 
         forced = {"max_tokens": 8, "logprobs": 0, "allowed_token_ids": [7]}
+        forced["return_tokens_as_token_ids"] = True  # These engines have no tokenizer.
         whole.complete(tokens)  # So that it too starts from cached rows and the last token.
         expected = logprobs(whole.complete(tokens, **forced))
         error = (logprobs(hand_off(prefill, decode, tokens, **forced)) - expected).abs().max()
