@@ -26,6 +26,7 @@ POLICIES = {
     "kv_aware + bypass when busy": [*_KV_AWARE, *_BUSY],
     "kv_aware on P, least_load on D": ["--prefill-policy=kv_aware", "--decode-policy=least_load"],
     "cache_aware, tight balance": ["--cache-threshold=0.5", "--balance-abs-threshold=2"],
+    "least_load + hard affinity": ["--policy=least_load", "--session-affinity=hard"],
     **{
         name: [f"--policy={name}"]
         for name in (

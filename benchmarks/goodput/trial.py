@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable
@@ -94,6 +95,7 @@ def trial(
     workload: Workload,
     targets: Targets,
     wall_speed: float | None = None,
+    duration_s: float = math.inf,
     **options: Any,
 ) -> Trial:
     """In virtual time, or on the wall clock with every duration divided by `wall_speed`."""
@@ -116,7 +118,7 @@ def trial(
             endpoint = Endpoint(url, None, "m", "token-ids", timeout_s=3600, names_sessions=True)
             engines.handled_s = 0.0
             before = [engines.counts(role)["local_compute"] for role in shape.roles]
-            played = await run(endpoint, _sped_up(workload, speed), nonce=1)
+            played = await run(endpoint, _sped_up(workload, speed), None, 1, duration_s / speed)
             outside_s = sum(o.latency_s for o in played.outcomes) - engines.handled_s
             after = [engines.counts(role)["local_compute"] for role in shape.roles]
             total = sum(o.num_input_tokens for o in played.outcomes)

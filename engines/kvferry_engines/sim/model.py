@@ -7,8 +7,8 @@ its answer gives the rest of that answer.
 
 import codecs
 import random
-import struct
 import zlib
+from array import array
 from collections.abc import Iterable, Sequence
 
 TOKEN_BYTES = 4
@@ -25,11 +25,11 @@ _MEAN_ANSWER_TOKENS = 48
 def encode(text: str) -> list[int]:
     data = text.encode(errors="replace")
     data += b"\0" * (-len(data) % TOKEN_BYTES)
-    return list(struct.unpack(f"<{len(data) // TOKEN_BYTES}I", data))
+    return array("I", data).tolist()
 
 
 def pack(tokens: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(tokens)}I", *tokens)
+    return array("I", tokens).tobytes()
 
 
 def decode(tokens: Sequence[int]) -> str:
@@ -38,6 +38,10 @@ def decode(tokens: Sequence[int]) -> str:
 
 def kv_of(tokens: Sequence[int], kv: int = 0) -> int:
     return zlib.crc32(pack(tokens), kv)
+
+
+def kv_after(token: int, kv: int) -> int:
+    return zlib.crc32(token.to_bytes(TOKEN_BYTES, "little"), kv)
 
 
 def next_token(kv: int, last: int, may_end: bool, noise: random.Random | None) -> int:
@@ -59,8 +63,8 @@ class Detokenizer:
         self._incomplete = self._held = ""
         self.stop: str | None = None
 
-    def add(self, token: int, is_last: bool) -> str:
-        self._incomplete += self._decoder.decode(pack([token]).replace(b"\0", b""), is_last)
+    def add(self, tokens: Sequence[int], is_last: bool) -> str:
+        self._incomplete += self._decoder.decode(pack(tokens).replace(b"\0", b""), is_last)
         if self._decoder.getstate()[0]:
             return ""
         text, self._incomplete = self._held + self._incomplete, ""

@@ -104,11 +104,11 @@ class Rank:
                     await news.wait()
                 job.num_sent, text = len(job.output), ""
                 limit = job.num_sent + self._config.stream_interval if job.output else 1
-                while job.finish_reason is None and len(job.output) < min(
-                    limit, sequence.num_emitted
-                ):
-                    kv = model.kv_of(job.output[-1:], kv)
-                    text += self._sample(job, kv, detokenizer, script)
+                end = min(limit, sequence.num_emitted, job.max_tokens)
+                while job.finish_reason is None and len(job.output) < end:
+                    count = 1 if job.stops else end - len(job.output)
+                    kv, more = self._sample(job, count, kv, detokenizer, script)
+                    text += more
                 if job.finish_reason:
                     if len(job.output) > 1:
                         claim.tokens = [*job.prompt, *job.output[:-1]]
@@ -186,23 +186,32 @@ class Rank:
         return model.kv_of(job.prompt[num_tokens or len(job.prompt) :], kv)
 
     def _sample(
-        self, job: Job, kv: int, detokenizer: model.Detokenizer, script: Sequence[int]
-    ) -> str:
-        if len(job.output) < len(script):
-            token = script[len(job.output)]
-        elif script and not job.ignores_eos:
-            token = model.EOS
-        else:
-            token = model.next_token(kv, (job.output or job.prompt)[-1], job.may_end, job.noise)
-        job.output.append(token)
-        self.counts["generated"] += 1
-        is_last = token == model.EOS or len(job.output) == job.max_tokens
-        text = detokenizer.add(token, is_last)
+        self, job: Job, count: int, kv: int, detokenizer: model.Detokenizer, script: Sequence[int]
+    ) -> tuple[int, str]:
+        """Adds up to `count` tokens. Returns the cache that they leave, and their text."""
+        output, first = job.output, len(job.output)
+        token = (output or job.prompt)[-1]
+        for index in range(first, first + count):
+            if index:
+                kv = model.kv_after(token, kv)
+            if index < len(script):
+                token = script[index]
+            elif script and not job.ignores_eos:
+                token = model.EOS
+            else:
+                token = model.next_token(kv, token, job.may_end, job.noise)
+            output.append(token)
+            if token == model.EOS:
+                break
+        self.counts["generated"] += len(output) - first
+        is_last = token == model.EOS or len(output) == job.max_tokens
+        # Only the last token may have to be held back.
+        text = detokenizer.add(output[first:-1], False) + detokenizer.add([token], is_last)
         job.text += text
         job.stop_reason = detokenizer.stop
         if is_last or job.stop_reason:
             job.finish_reason = "stop" if job.stop_reason or token == model.EOS else "length"
-        return text
+        return kv, text
 
     def _hold(self, job: Job, kv: int) -> None:
         transfer = self._config.transfer

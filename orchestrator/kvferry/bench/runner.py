@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -24,8 +25,12 @@ async def run(
     workload: Workload,
     progress: Progress | None = None,
     nonce: int | None = None,
+    duration_s: float = math.inf,
 ) -> Run:
-    """Without a `nonce`, the prompts are new, so that no earlier run has warmed a cache."""
+    """Without a `nonce`, the prompts are new, so that no earlier run has warmed a cache.
+
+    Nothing is sent after `duration_s`. What was sent before is awaited.
+    """
     seed = secrets.randbits(63) if nonce is None else nonce
     clock = time.monotonic
     outcomes: list[Outcome] = []
@@ -33,6 +38,9 @@ async def run(
 
     async def play(number: int, session: Session) -> None:
         for turn in session.turns:
+            if clock() + turn.pause_s > epoch_s + duration_s:
+                await asyncio.sleep(epoch_s + duration_s - clock())
+                return
             if turn.pause_s:
                 await asyncio.sleep(turn.pause_s)
             outcomes.append(await client.send(turn, seed, number, epoch_s))
