@@ -9,10 +9,11 @@ import random
 import statistics
 import time
 
+from kvferry_router.core.deadlines import Policy
 from kvferry_router.core.fleet import Fleet
 from kvferry_router.core.job import Job, Prompt
 from kvferry_router.core.prefixes import CHUNK_BYTES, KEY_BYTES
-from kvferry_router.core.scheduler import Policy, Scheduler
+from kvferry_router.core.scheduler import Scheduler
 from kvferry_router.record import EngineRecord, Ranks
 
 DP = 8

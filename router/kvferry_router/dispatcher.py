@@ -4,11 +4,12 @@ import asyncio
 from time import monotonic
 
 from kvferry_router.call import new_id
+from kvferry_router.core.deadlines import Policy
 from kvferry_router.core.fleet import Fleet, Rank
 from kvferry_router.core.job import Job
 from kvferry_router.core.mirror import Mirror
 from kvferry_router.core.placement import Need, Route, choose
-from kvferry_router.core.scheduler import NO_ROUTE, Policy, Scheduler
+from kvferry_router.core.scheduler import NO_ROUTE, Scheduler
 from kvferry_router.errors import GatewayError
 from kvferry_router.settings import RouterOptions
 

@@ -134,6 +134,47 @@ def test_later_turns_go_where_their_prefix_is(is_mute, local_prefill):
     assert on_d > 12 * 700 if local_prefill == "auto" else on_d < 100
 
 
+def test_streams_that_share_a_prefix_need_room_for_it_once():
+    async def main(engines, gateway, url):
+        await train(url)
+        turns = [Turn(20_000, 300 + 37 * n, [*range(36), *own_blocks(n, 2000)]) for n in range(60)]
+        playing = asyncio.create_task(play(url, Workload("", [Session(0, [t]) for t in turns])))
+        await asyncio.sleep(45)  # The first streams have ended.
+        counts = engines.ranks["decode"][0].num_running, gateway.admission.num_queued
+        await playing
+        return counts
+
+    shape = dataclasses.replace(ONE_PAIR, cache_tokens=45_000)
+    num_running, num_queued = scene(shape, main, local_prefill="never", queue_timeout=600)
+    assert num_queued > 10 and num_running >= 10
+
+
+def test_a_cold_prompt_evicts_the_stalest_prefix_in_the_pool():
+    async def main(engines, gateway, url):
+        await train(url)
+        live, dead, new = (own_blocks(n, 30_000) for n in range(3))
+        # The short prompt leaves the rank of the live conversation idle for the longest.
+        steps = (dead, 30_000), (live, 30_000), (dead, 1500), (new, 30_000), (live, 30_000)
+        turns = [Turn(num_tokens, 1, blocks, 1.0) for blocks, num_tokens in steps]
+        return await play(url, Workload("", [Session(0, turns)]))
+
+    shape = dataclasses.replace(SHAPE, cache_tokens=40_000)
+    assert scene(shape, main, local_prefill="never").outcomes[-1].ttft_s < 1
+
+
+def test_a_full_decode_pool_spends_no_time_on_what_prefill_holds():
+    async def main(engines, gateway, url):
+        turns = (
+            [Turn(12_000 + 700 * turn, 200, own_blocks(n, 30_000), 0.1) for turn in range(10)]
+            for n in range(6)
+        )
+        await play(url, Workload("", [Session(0, each) for each in turns]))
+        return engines.counts("decode")["local_compute"]
+
+    shape = dataclasses.replace(SHAPE, num_decodes=1, cache_tokens=80_000)
+    assert scene(shape, main, tpot_slo=0.1) < 0.2 * 6 * 9 * 700
+
+
 def test_prefill_on_decode_keeps_to_a_small_batch_budget():
     async def main(engines, gateway, url):
         for engine in gateway.fleet.engines.values():

@@ -10,6 +10,7 @@ from kvferry_router.core.holders import Holder, holders_of
 from kvferry_router.core.job import Job
 from kvferry_router.core.ladder import Ladder
 from kvferry_router.core.prefixes import Capacity, Index, Path
+from kvferry_router.core.sharing import Sharing
 
 # Without a TPOT target, prefills on D may slow a stream by this much.
 _TOLERATED_SLOWDOWN = 1.15
@@ -34,12 +35,21 @@ class Group:
 
 
 class DecodeRank(Holder):
-    __slots__ = ("_counted_s", "_stream_seconds", "group", "num_streams", "room_tokens", "size")
+    __slots__ = (
+        "_counted_s",
+        "_stream_seconds",
+        "group",
+        "num_streams",
+        "room_tokens",
+        "sharing",
+        "size",
+    )
 
     def __init__(self, rank: Rank, index: Index, shared: Capacity, group: Group) -> None:
         super().__init__(rank, index, shared)
         self.group = group
         self.num_streams = 0
+        self.sharing = Sharing() if rank.engine.caches_prefixes else None
         # A rank that does not publish its size is never full.
         self.size = self.room_tokens = float(rank.engine.cache_tokens or 1 << 40)
         self._stream_seconds = self._counted_s = 0.0
@@ -78,6 +88,7 @@ class DecodePool:
         self.max_local_tokens: float = _FIRST_LOCAL_TOKENS
         self._tpot_slo_s = tpot_slo_s
         self._max_streams = math.inf
+        self._full_until_s = -math.inf
         self._answer_tokens = Mean(256)
         self._share_at_limit = Mean(0)
         self._stalled: dict[Group, None] = {}
@@ -89,10 +100,13 @@ class DecodePool:
         self.local.start_from([latency_s, batch_s, *per_token], [*spreads[:2], *spreads[3:]])
         self.handoff_s.value = self.handoff_s.value or latency_s + batch_s / 2
 
-    @property
-    def is_crowded(self) -> bool:
+    def note_full(self, now_s: float) -> None:
+        """A job has found no room. That is remembered for as long as an answer takes."""
+        self._full_until_s = now_s + self._answer_s(1)
+
+    def is_crowded(self, now_s: float) -> bool:
         """Decode is what limits the fleet, so it has no time to spare for a prefill."""
-        return self.by_streams.keys[0] >= _CROWDED * self._max_streams
+        return now_s < self._full_until_s or self.by_streams.keys[0] >= _CROWDED * self._max_streams
 
     @property
     def is_too_slow(self) -> bool:
@@ -107,18 +121,24 @@ class DecodePool:
                 ranks.append(rank)
         return ranks
 
-    def has_room(self, job: Job, rank: DecodeRank, path: Path, is_burst: bool) -> bool:
+    def has_room(self, job: Job, rank: DecodeRank, is_burst: bool, in_s: float) -> bool:
+        """Room that streams are likely to free within `in_s` counts too, so that none lies idle."""
         if not rank.num_streams:
             return True
         if rank.num_streams >= self._max_streams * (_BURST if is_burst else 1):
             return False
-        fits_whole = job.num_tokens + self._room_for_answer(job) <= rank.room_tokens
-        return fits_whole or self._tokens_needed(job, rank, path) <= rank.room_tokens
+        room = rank.room_tokens
+        if in_s and self.tpot.is_trained:
+            room += rank.size * in_s / (in_s + self._answer_s(rank.num_streams))
+        lack = job.num_tokens + self._room_for_answer(job) - room
+        if lack > 0 and rank.sharing:
+            lack -= rank.sharing.saving(job.prompt.keys, job.chunk_tokens)
+        return lack <= 0
 
     def burden_s(self, job: Job, rank: DecodeRank, path: Path, ready_s: float) -> float:
         """The time that the answer would take on this rank, once P is done at `ready_s`."""
         crowding = 1 + (1 - (rank.room_tokens - job.num_tokens) / rank.size) ** 2 / 4
-        answer_s = self._answer_tokens.value * self._tpot_s(rank.num_streams + 1)
+        answer_s = self._answer_s(rank.num_streams + 1)
         num_held = rank.held(path)[0] * job.chunk_tokens if path else 0
         # A prefix that is already there is not sent again, and evicts nothing.
         saving_s = 0.1 * num_held * self.local.coefficients[2]
@@ -173,10 +193,11 @@ class DecodePool:
 
     def book(self, job: Job, rank: DecodeRank, path: Path, ready_s: float, now_s: float) -> None:
         job.decode, job.decode_began_s = rank, ready_s
-        job.num_reserved_tokens = self._tokens_needed(job, rank, path)
+        job.num_reserved_tokens = job.num_tokens + self._room_for_answer(job)
+        num_shared = rank.sharing.add(job.prompt.keys, job.chunk_tokens) if rank.sharing else 0
         job.decode_stay = rank.receive(job, path)
         rank.group.jobs[job] = None
-        self._load(rank, 1, job.num_reserved_tokens, now_s)
+        self._load(rank, 1, job.num_reserved_tokens - num_shared, now_s)
 
     def book_local(self, job: Job, offer: LocalOffer, path: Path, now_s: float) -> None:
         group = offer.rank.group
@@ -200,7 +221,7 @@ class DecodePool:
         assert rank
         job.first_token_s, job.marks = now_s, (rank.stream_seconds(now_s), rank.group.stalled_s)
         if job.prefill:
-            if rank.group.free_s < job.decode_began_s:
+            if rank.group.free_s < job.decode_began_s and rank.room_tokens >= 0:
                 self.handoff_s.add(min(taken_s, 4 * self.handoff_s.value or taken_s))
         elif job.local:
             self._learn_local(job, rank, job.local, taken_s)
@@ -213,7 +234,8 @@ class DecodePool:
         del rank.group.jobs[job]
         if not rank.group.jobs:
             rank.group.free_s = min(rank.group.free_s, now_s)
-        self._load(rank, -1, -job.num_reserved_tokens, now_s)
+        num_shared = rank.sharing.remove(job.prompt.keys) if rank.sharing else 0
+        self._load(rank, -1, num_shared - job.num_reserved_tokens, now_s)
         if job.is_done or job.first_token_s:
             rank.conclude(job, stay, num_output_tokens or 0)
         else:
@@ -223,6 +245,9 @@ class DecodePool:
         base_s, stream_s = self.tpot.coefficients
         return base_s + max(stream_s, base_s / 1000) * num_streams
 
+    def _answer_s(self, num_streams: float) -> float:
+        return self._answer_tokens.value * self._tpot_s(num_streams)
+
     def _tpot_limit_s(self) -> float | None:
         """The target less a margin for error, unless even a lone stream misses it."""
         if self._tpot_slo_s is None or self._tpot_s(1) > self._tpot_slo_s:
@@ -231,17 +256,6 @@ class DecodePool:
 
     def _room_for_answer(self, job: Job) -> float:
         return min(job.prompt.max_tokens or math.inf, _LONG_ANSWER * self._answer_tokens.value)
-
-    def _tokens_needed(self, job: Job, rank: DecodeRank, path: Path) -> float:
-        """A prefix that a running stream holds takes no more room."""
-        num_shared = 0
-        for node, depth in path:
-            copy = node.holders.get(rank)
-            if copy is None:
-                break
-            if copy.is_in_use:
-                num_shared = min(depth, copy.end)
-        return job.num_tokens - num_shared * job.chunk_tokens + self._room_for_answer(job)
 
     def _has_others_free(self, now_s: float) -> bool:
         self._stalled = {group: None for group in self._stalled if group.free_s > now_s}

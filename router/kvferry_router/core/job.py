@@ -40,6 +40,7 @@ class Job:
     __slots__ = (
         "arrived_s",
         "batch",
+        "chunk_tokens",
         "cost_s",
         "deadline_s",
         "decode",
@@ -68,7 +69,8 @@ class Job:
 
     def __init__(self, prompt: Prompt, arrived_s: float, may_hand_off: bool = True) -> None:
         self.prompt, self.arrived_s, self.may_hand_off = prompt, arrived_s, may_hand_off
-        self.num_tokens = self.num_reserved_tokens = self.cost_s = self.deadline_s = 0.0
+        self.num_tokens = self.chunk_tokens = self.num_reserved_tokens = 0.0
+        self.cost_s = self.deadline_s = 0.0
         self.num_output_tokens: int | None = None
         self.is_counted = self.is_done = self.is_judged = self.is_late = False
         self.order: tuple[int, float] = (0, 0.0)
@@ -96,9 +98,9 @@ class Job:
     def is_decided(self) -> bool:
         return self.decode is not None or self.refusal is not None
 
-    @property
-    def chunk_tokens(self) -> float:
-        return self.num_tokens * CHUNK_BYTES / (self.prompt.num_bytes or 1)
+    def size(self, num_tokens: float) -> None:
+        self.num_tokens = num_tokens
+        self.chunk_tokens = num_tokens * CHUNK_BYTES / (self.prompt.num_bytes or 1)
 
     @property
     def num_tail_tokens(self) -> float:

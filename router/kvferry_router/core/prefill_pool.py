@@ -1,5 +1,6 @@
 """The prefill ranks: when each will be free, and what a prompt would cost on it."""
 
+import bisect
 import math
 from collections import deque
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ WORK_WEIGHT = 3.0
 _FULL_BATCH = 16
 _OVERDUE_SHARE = 0.25
 _MAX_FORMING = 8
+_MAX_IDLE_COMPARED = 8
+_AS_GOOD = 1.1
 # A busy event loop fires no timer more precisely than this.
 _MIN_LEAD_S = 0.005
 
@@ -98,6 +101,8 @@ class PrefillPool:
             if score < best_score:
                 best, best_score = Offer(rank, path, work_s, start_s, start_s + cost_s), score
         assert best
+        if heights[best.rank] <= now_s and 2 * best.work_s > job.cost_s - costs.batch_s:
+            self._spare_recent_prefixes(job, best, now_s)
         best.is_preferred = heights[best.rank] > self.ladder.keys[0]
         if self._forming and not self.is_now(best, now_s):
             return self._joined(job, best, due_s, now_s)
@@ -192,6 +197,17 @@ class PrefillPool:
     def _work_s(self, job: Job, rank: PrefillRank, path: Path) -> float:
         num_cached = rank.held(path)[0] * job.chunk_tokens if path else 0
         return self.costs.work_s(job.num_tokens, num_cached) * rank.slowness
+
+    def _spare_recent_prefixes(self, job: Job, offer: Offer, now_s: float) -> None:
+        """Moves a cold prompt to the idle rank whose cache has the stalest entries to lose."""
+        ladder = self.ladder
+        idle = ladder.items[: min(bisect.bisect(ladder.keys, now_s), _MAX_IDLE_COMPARED)]
+        rank = min(offer.rank, *idle, key=lambda rank: rank.newest_evicted(job.num_tokens))
+        if rank is not offer.rank:
+            work_s = self._work_s(job, rank, offer.path)
+            if work_s <= _AS_GOOD * offer.work_s:
+                offer.finish_s += work_s - offer.work_s
+                offer.rank, offer.work_s = rank, work_s
 
     def _joined(self, job: Job, alone: Offer, due_s: float, now_s: float) -> Offer:
         """A place in a batch that has not started, if that is as good and makes nobody late."""

@@ -4,7 +4,6 @@ Lengths and depths count chunks of a prompt's raw bytes. Work grows with the bra
 prompt's path, not with its length or with the number of ranks.
 """
 
-import bisect
 import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ UNKNOWN_CAPACITY_TOKENS = 4_000_000
 # A smaller remnant is not worth an entry.
 _MIN_COPY_TOKENS = 64
 _FEW_HOLDERS = 8
+_MAX_WEIGHED_COPIES = 8
 _serials = itertools.count()
 
 
@@ -80,7 +80,7 @@ class Index:
         node, at = self.root, 0
         while child := node.children.get(keys[at : at + KEY_BYTES]):
             if not keys.startswith(child.keys, at):
-                path.append((child, child.start + _num_common(child.keys, keys, at)))
+                path.append((child, child.start + num_common_chunks(child.keys, keys, at)))
                 break
             path.append((child, child.end))
             node, at = child, child.end * KEY_BYTES
@@ -202,6 +202,15 @@ class Cache:
         self.capacity.shrink_to(max(num_since - num_lost_tokens / 2, 1))
         self._evict()
 
+    def newest_evicted(self, num_tokens: float) -> int:
+        """The serial of the newest copy that so many more tokens would push out, or else -1."""
+        excess, serial = self.num_tokens + num_tokens - self.capacity.num_tokens, -1
+        for copy in itertools.islice(self._copies, _MAX_WEIGHED_COPIES):
+            if excess <= 0:
+                break
+            excess, serial = excess - copy.num_tokens, copy.serial
+        return serial
+
     def clear(self) -> None:
         for copy in list(self._copies):
             self.shorten(copy, 0)
@@ -224,11 +233,18 @@ class Cache:
             self.shorten(oldest, oldest.end - int(excess / (oldest.chunk_tokens or 1)) - 1)
 
 
-def _num_common(own: bytes, keys: bytes, at: int) -> int:
-    def differs(count: int) -> bool:
-        return not keys.startswith(own[: count * KEY_BYTES], at)
-
-    return bisect.bisect_left(range(len(own) // KEY_BYTES), True, lo=1, key=differs) - 1
+def num_common_chunks(own: bytes, keys: bytes, at: int) -> int:
+    """How far `own` agrees with what `keys` have from byte `at`."""
+    low, high = 0, len(own) // KEY_BYTES
+    if not keys.startswith(own[:KEY_BYTES], at):
+        return 0
+    while low < high:  # A fingerprint covers its own chunk only, so whole runs are compared.
+        middle = (low + high + 1) // 2
+        if keys.startswith(own[low * KEY_BYTES : middle * KEY_BYTES], at + low * KEY_BYTES):
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 def _split(node: Node, depth: int) -> Node:
