@@ -20,6 +20,8 @@ DP = 8
 CACHE_TOKENS = 429_000
 TOKEN_BYTES = 4
 ANSWER_TOKENS, TOKEN_S = 300, 0.04
+# Between the turns of one conversation: so long that few requests wait, and so short that many do.
+GAPS_S = 200, 20
 
 
 def fleet_of(num_ranks: int) -> Fleet:
@@ -34,8 +36,13 @@ def fleet_of(num_ranks: int) -> Fleet:
     return fleet
 
 
-def decision_times_s(num_ranks: int, prompt_bytes: int, num_requests: int) -> list[float]:
-    """Conversations share a system prompt. Nine requests in ten are a later turn of one."""
+def decisions(
+    num_ranks: int, prompt_bytes: int, num_requests: int, rate: float
+) -> list[tuple[float, int]]:
+    """For each arrival: the time of its pass, and the other requests that were waiting.
+
+    Conversations share a system prompt. Nine requests in ten are a later turn of one.
+    """
     scheduler, draw = Scheduler(fleet_of(num_ranks), Policy(ttft_times=3)), random.Random(0)
     system = draw.randbytes(16 * KEY_BYTES)
 
@@ -44,9 +51,9 @@ def decision_times_s(num_ranks: int, prompt_bytes: int, num_requests: int) -> li
 
     conversations = [opening() for _ in range(num_ranks)]
     due: list[tuple[float, int, Job]] = []
-    times_s = []
+    passes = []
     for number in range(num_requests):
-        now_s, which = number * 20 / num_ranks, draw.randrange(num_ranks)
+        now_s, which = number / rate, draw.randrange(num_ranks)
         while due and due[0][0] <= now_s:
             at_s, order, job = heapq.heappop(due)
             if job.first_token_s:
@@ -61,15 +68,15 @@ def decision_times_s(num_ranks: int, prompt_bytes: int, num_requests: int) -> li
         keys = opening() if is_new else conversations[which] + draw.randbytes(4 * KEY_BYTES)
         conversations[which] = keys
         job = Job(Prompt(keys, len(keys) // KEY_BYTES * CHUNK_BYTES), now_s)
-        began_s = time.perf_counter()
+        num_waiting, began_s = len(scheduler.waiting), time.perf_counter()
         scheduler.submit(job)
         placed = scheduler.dispatch(now_s)
-        times_s.append(time.perf_counter() - began_s)
+        passes.append((time.perf_counter() - began_s, num_waiting))
         for each in (each for each in placed if each.decode):
             stay = each.prefill_stay or each.decode_stay
             work_s = 0.1 + 0.02 * (stay.num_chunks - stay.num_hit_chunks)
             heapq.heappush(due, (now_s + work_s, id(each), each))
-    return times_s
+    return passes
 
 
 def main() -> None:
@@ -78,9 +85,15 @@ def main() -> None:
     parser.add_argument("--prompt-kb", type=int, default=400)
     parser.add_argument("--requests", type=int, default=30_000)
     args = parser.parse_args()
-    times_s = decision_times_s(args.ranks, args.prompt_kb * 1000, args.requests)
-    cuts = statistics.quantiles(times_s[len(times_s) // 2 :], n=100)
-    print(f"median {cuts[49] * 1e6:.0f} µs, p90 {cuts[89] * 1e6:.0f}, p99 {cuts[98] * 1e6:.0f}")
+    for gap_s in GAPS_S:
+        rate = args.ranks / gap_s
+        passes = decisions(args.ranks, args.prompt_kb * 1000, args.requests, rate)
+        times_s, waiting = zip(*passes[len(passes) // 2 :], strict=True)
+        cuts = statistics.quantiles([time_s * 1e6 for time_s in times_s], n=100)
+        print(
+            f"{rate:.0f} requests a second, {statistics.fmean(waiting):.1f} others waiting: "
+            f"median {cuts[49]:.0f} µs, p90 {cuts[89]:.0f}, p99 {cuts[98]:.0f}"
+        )
 
 
 if __name__ == "__main__":

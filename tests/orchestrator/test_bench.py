@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -23,11 +24,12 @@ AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,374,44\n"
 AZURE += "2023-11-16 18:15:48.5,396,109\n"
 
 
-def played(workload, **router):
+def played(workload, duration_s=math.inf, **router):
     async def main(_):
         shape = pools.Shape(1, 1)
         async with pools.engines(shape) as engines, pools.router(engines, **router) as (_, url):
-            return await bench.run(Endpoint(url, None, "m", "token-ids"), workload)
+            endpoint = Endpoint(url, None, "m", "token-ids")
+            return await bench.run(endpoint, workload, duration_s=duration_s)
 
     return virtual_time.run(main)
 
@@ -38,6 +40,13 @@ def test_the_figures_are_those_of_the_engines_clock():
     assert (summary.num_requests, summary.num_failed) == (4, 0)
     assert summary.ttft_s.mean == pytest.approx(Timing().lone_ttft_s(8192), rel=0.02)
     assert summary.tpot_s.mean == pytest.approx(Timing().tpot_s(1, 8192), rel=0.02)
+
+
+def test_a_timed_run_sends_nothing_after_its_end_and_awaits_the_rest():
+    outcomes = played(workloads.uniform(50, 8192, 257).at_concurrency(1), 20).outcomes
+    last = outcomes[-1]
+    assert last.sent_s < 20 < last.sent_s + last.latency_s
+    assert {o.num_output_tokens for o in outcomes} == {257}
 
 
 def test_an_open_loop_keeps_its_schedule_and_a_refusal_is_a_miss():

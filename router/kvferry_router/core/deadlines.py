@@ -115,5 +115,7 @@ class Deadlines:
         return job.is_late and now_s >= job.order[1] - job.cost_s
 
     def has_timed_out(self, job: Job, now_s: float) -> bool:
-        since_s = max(job.deadline_s, job.order[1]) if self._policy.may_refuse else job.arrived_s
-        return now_s >= since_s + self._policy.max_wait_s
+        since_s = now_s - self._policy.max_wait_s
+        if since_s < job.arrived_s:
+            return False
+        return not self._policy.may_refuse or since_s >= job.order[1]

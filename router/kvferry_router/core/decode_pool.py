@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from operator import attrgetter
 
 from kvferry_router.core.costs import Fit, Mean, PrefillCosts, attended
 from kvferry_router.core.fleet import Rank
@@ -22,6 +23,7 @@ _FIRST_LOCAL_TOKENS = 1024
 _CROWDED, _BURST = 0.5, 1.3
 _MIN_TIMED_TOKENS = 8
 _MAX_STREAMS_CHECKED = 96
+_by_finish = attrgetter("finish_s")
 
 
 class Group:
@@ -144,8 +146,21 @@ class DecodePool:
         saving_s = 0.1 * num_held * self.local.coefficients[2]
         return answer_s * crowding + 4 * max(rank.group.free_s - ready_s, 0) - saving_s
 
-    def local_offer(self, job: Job, rank: DecodeRank, path: Path, now_s: float) -> LocalOffer:
-        num_cached = rank.held(path)[0] * job.chunk_tokens if path else 0
+    def local_offers(
+        self, job: Job, ranks: list[DecodeRank], path: Path, now_s: float, min_cached: float = 0
+    ) -> list[LocalOffer]:
+        """From the ranks that hold enough of the prompt, soonest first."""
+        offers = []
+        for rank in ranks:
+            num_cached = rank.held(path)[0] * job.chunk_tokens if path else 0
+            if num_cached >= min_cached:
+                offers.append(self._local_offer(job, rank, num_cached, now_s))
+        offers.sort(key=_by_finish)
+        return offers
+
+    def _local_offer(
+        self, job: Job, rank: DecodeRank, num_cached: float, now_s: float
+    ) -> LocalOffer:
         num_uncached = job.num_tokens - num_cached
         budget = rank.rank.engine.record.max_batched_tokens
         num_steps = num_uncached // max(budget - rank.num_streams, 1) + 1 if budget else 1
@@ -178,7 +193,7 @@ class DecodePool:
         runs_to_limit = self._share_at_limit.value > 0.8
         for job in itertools.islice(reversed(group.jobs), _MAX_STREAMS_CHECKED):
             num_tokens = job.prompt.max_tokens or num_short
-            if not runs_to_limit:
+            if num_tokens > num_short and not runs_to_limit:
                 num_made = (now_s - job.first_token_s) / limit_s if job.first_token_s else 0
                 num_tokens = min(num_tokens, max(num_short, num_made))
             if job.first_token_s:

@@ -11,6 +11,8 @@ from kvferry_router.core.prefixes import Cache, Capacity, Index, Path
 _MAX_CANDIDATES = 4
 _MAX_NODES = 6
 _MANY_HOLDERS = 48
+# Beside the longest match, one of less than this share is as good as none.
+_MINOR_SHARE = 1 / 16
 # Chunks and the engine's blocks end in different places, so a prediction may be off by this much.
 _SLACK_TOKENS = 1024
 
@@ -79,7 +81,9 @@ def holders_of(path: Path, ladder: Ladder[H]) -> list[H]:
     """A few ranks that hold the most of the path. Of many on one node, the lowest stands in."""
     found: list[H] = []
     heights = ladder.heights
-    for node, _ in path[: -_MAX_NODES - 1 : -1]:
+    for node, depth in path[: -_MAX_NODES - 1 : -1]:
+        if found and depth < _MINOR_SHARE * path[-1][1]:
+            break
         holders = cast(Collection[H], node.holders)
         if len(holders) > _MANY_HOLDERS:
             first = next(filter(holders.__contains__, ladder.items), None)

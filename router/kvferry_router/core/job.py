@@ -74,7 +74,7 @@ class Job:
         self.num_output_tokens: int | None = None
         self.is_counted = self.is_done = self.is_judged = self.is_late = False
         self.order: tuple[int, float] = (0, 0.0)
-        # While it waits for P: its last offer, which stands in for a new one until that time.
+        # Until that time it waits on: for P with its last offer, or for D with none.
         self.offer: Offer | None = None
         self.rests_until_s = 0.0
 

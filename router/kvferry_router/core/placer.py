@@ -1,7 +1,6 @@
 """Decides for one job: these ranks now, a refusal, or a longer wait."""
 
 import math
-from operator import attrgetter
 
 from kvferry_router.core.deadlines import Deadlines, Policy
 from kvferry_router.core.decode_pool import DecodePool, DecodeRank, LocalOffer
@@ -43,7 +42,7 @@ class Placer:
         decodes = self._decodes
         path = decodes.index.match(job.prompt.keys)
         if source is None:
-            decodes.book_local(job, decodes.local_offer(job, rank, path, now_s), path, now_s)
+            decodes.book_local(job, decodes.local_offers(job, [rank], path, now_s)[0], path, now_s)
         else:
             self._book(job, self._prefills.fixed_offer(job, source, now_s), rank, path, now_s)
 
@@ -87,9 +86,11 @@ class Placer:
         return [r for r in ranks if r not in self._claimed and has_room(job, r, is_burst, in_s)]
 
     def _keeps_waiting(self, job: Job, now_s: float) -> bool:
-        """The short form of `decide`, for a job whose turn on P is still far off."""
+        """The short form of `decide`, for a job whose turn is still far off."""
         offer, deadlines = job.offer, self._deadlines
-        if not (offer and self._prefills.renew(offer, now_s)):
+        if offer is None:
+            return True
+        if not self._prefills.renew(offer, now_s):
             return False
         if offer.finish_s <= deadlines.prefill_due_s(job) or deadlines.is_aged(job, now_s):
             self._prefills.plan(offer)
@@ -108,9 +109,8 @@ class Placer:
         if not (is_later_turn or may_take_cold):
             return None
         remote_s = remote.finish_s + decodes.handoff_s.value
-        offers = [decodes.local_offer(job, rank, path, now_s) for rank in ranks]
-        offers.sort(key=attrgetter("finish_s"))
-        should_wait = False
+        min_cached = 0 if may_take_cold else job.num_tokens / 2
+        offers = decodes.local_offers(job, ranks, path, now_s, min_cached)
         for offer in offers:
             is_held = 2 * offer.num_uncached < job.num_tokens
             is_too_late = offer.finish_s > job.deadline_s and self._deadlines.overload.is_on
@@ -118,9 +118,9 @@ class Placer:
                 break
             # A stall holds up a whole rank, and a wait for P only the job's share of one.
             is_dear = offer.stall_s > job.num_tokens / offer.rank.size * (remote_s - now_s)
-            if not (is_held or may_take_cold) or (is_crowded and is_dear):
+            if is_crowded and is_dear:
                 continue
-            if self._with_room(job, [offer.rank]) and decodes.is_harmless(offer, now_s):
+            if decodes.is_harmless(offer, now_s) and self._with_room(job, [offer.rank]):
                 job.local_reason = "cached" if is_held else "short" if is_short else "overflow"
                 self._deadlines.judge(job, offer.finish_s > job.deadline_s, now_s)
                 decodes.book_local(job, offer, path, now_s)
@@ -128,8 +128,10 @@ class Placer:
             if is_held and offer.num_uncached <= decodes.max_local_tokens:
                 saving_s = remote.work_s - offer.cost_s
                 has_time = remote_s + saving_s / 4 < job.deadline_s
-                should_wait |= has_time and now_s - job.arrived_s < WORK_WEIGHT * saving_s
-        return False if should_wait else None
+                if has_time and now_s - job.arrived_s < WORK_WEIGHT * saving_s:
+                    rest_s = min(offer.finish_s - now_s, saving_s / 4)
+                    job.offer, job.rests_until_s = None, job.rests_until_s or now_s + rest_s
+        return False if job.rests_until_s else None
 
     def _decide_whole(self, job: Job, ranks: list[DecodeRank], path: Path, now_s: float) -> bool:
         """For a job that one engine serves alone. Its prefill delays every stream there."""
@@ -145,7 +147,7 @@ class Placer:
             return offer.finish_s + stalls_s + decodes.burden_s(job, offer.rank, [], math.inf)
 
         decodes, deadlines = self._decodes, self._deadlines
-        best = min((decodes.local_offer(job, rank, path, now_s) for rank in ranks), key=burden_s)
+        best = min(decodes.local_offers(job, ranks, path, now_s), key=burden_s)
         is_now = best.rank.group.free_s <= now_s
         if best.finish_s > job.deadline_s and deadlines.miss(job, best.cost_s, is_now, now_s):
             return True

@@ -42,12 +42,14 @@ class Batch:
 
 
 class PrefillRank(Holder):
-    __slots__ = ("batches", "done_s", "free_s", "reports_hits", "slowness")
+    __slots__ = ("batches", "done_s", "free_s", "planned_s", "reports_hits", "slowness")
 
     def __init__(self, rank: Rank, index: Index, shared: Capacity) -> None:
         super().__init__(rank, index, shared)
         self.batches: deque[Batch] = deque()
         self.free_s = self.done_s = 0.0
+        # During a pass: the end of what waiting jobs have planned here, or 0.
+        self.planned_s = 0.0
         self.slowness = 1.0
         self.reports_hits = False
 
@@ -67,7 +69,7 @@ class Offer:
 
 
 class PrefillPool:
-    """The ladder holds each rank's free time, and during a pass also what is planned for it."""
+    """The ladder holds each rank's free time. A plan raises a rank only once it is the lowest."""
 
     def __init__(self) -> None:
         self.costs = PrefillCosts()
@@ -76,46 +78,39 @@ class PrefillPool:
         self.ladder: Ladder[PrefillRank] = Ladder()
         self._forming: dict[PrefillRank, Batch] = {}
         self._planned: set[PrefillRank] = set()
-
-    @property
-    def lead_s(self) -> float:
-        """How long before a rank is free its next batch is sent, so that it never idles.
-
-        Any earlier, and the newcomer would fill up the last step of the batch before.
-        """
-        return max(self.costs.latency_s + self.costs.batch_s / 2, _MIN_LEAD_S)
+        self._set_lead()
 
     def offer(self, job: Job, due_s: float, now_s: float) -> Offer:
         """The rank that does the job in time, or else soonest, with the least work."""
         path = self.index.match(job.prompt.keys)
-        heights, costs = self.ladder.heights, self.costs
+        lowest, costs = self._lowest(), self.costs
         ranks = holders_of(path, self.ladder) if path else []
-        if self.ladder.items[0] not in ranks:
-            ranks.append(self.ladder.items[0])
+        if lowest not in ranks:
+            ranks.append(lowest)
         best, best_score = None, (True, math.inf)
         for rank in ranks:
             work_s = self._work_s(job, rank, path)
             cost_s = costs.batch_s * rank.slowness + work_s
-            start_s = max(heights[rank], now_s + costs.latency_s)
+            start_s = max(rank.planned_s or rank.free_s, now_s + costs.latency_s)
             score = start_s + cost_s > due_s, start_s + (1 + WORK_WEIGHT) * cost_s
             if score < best_score:
                 best, best_score = Offer(rank, path, work_s, start_s, start_s + cost_s), score
         assert best
-        if heights[best.rank] <= now_s and 2 * best.work_s > job.cost_s - costs.batch_s:
+        free_s = best.rank.planned_s or best.rank.free_s
+        if free_s <= now_s and 2 * best.work_s > job.cost_s - costs.batch_s:
             self._spare_recent_prefixes(job, best, now_s)
-        best.is_preferred = heights[best.rank] > self.ladder.keys[0]
+        best.is_preferred = free_s > self.ladder.keys[0]
         if self._forming and not self.is_now(best, now_s):
             return self._joined(job, best, due_s, now_s)
         return best
 
     def renew(self, offer: Offer, now_s: float) -> bool:
         """Moves an old offer to its place in this pass. False if the job might start now."""
-        ladder = self.ladder
-        if self._forming or offer.rank not in ladder.heights:
+        if self._forming or offer.rank not in self.ladder.heights:
             return False
         if not offer.is_preferred:
-            offer.rank = ladder.items[0]
-        start_s = ladder.heights[offer.rank]
+            offer.rank = self._lowest()
+        start_s = offer.rank.planned_s or offer.rank.free_s
         offer.start_s, offer.finish_s = start_s, start_s + offer.finish_s - offer.start_s
         return start_s > now_s + self.lead_s
 
@@ -125,15 +120,17 @@ class PrefillPool:
     def plan(self, offer: Offer) -> None:
         """Sets time aside, until `unplan`. Short prompts will share a batch."""
         rank, costs = offer.rank, self.costs
-        saving_s = max(costs.batch_s - costs.request_s, 0)
+        saving_s = costs.batch_s - costs.request_s
         will_join = rank in self._planned and offer.work_s < _FULL_BATCH / 4 * saving_s
         self._planned.add(rank)
-        self.ladder.move(rank, offer.finish_s - will_join * saving_s)
+        rank.planned_s = offer.finish_s - will_join * saving_s
 
     def unplan(self) -> None:
-        while self._planned:
-            rank = self._planned.pop()
-            self.ladder.move(rank, rank.free_s)
+        for rank in self._planned:
+            rank.planned_s = 0.0
+            if self.ladder.heights[rank] != rank.free_s:
+                self.ladder.move(rank, rank.free_s)
+        self._planned.clear()
 
     def postpone_if_overdue(self, rank: PrefillRank, now_s: float) -> bool:
         """A rank whose reply is late is given as long again, and no new work meanwhile."""
@@ -168,7 +165,7 @@ class PrefillPool:
         if offer.finish_s <= due_s < batch.due_s:
             batch.due_s = due_s
         job.prefill, job.batch, job.prefill_stay = rank, batch, rank.receive(job, offer.path)
-        rank.free_s = offer.finish_s
+        rank.free_s, rank.planned_s = offer.finish_s, 0.0
         self.ladder.move(rank, offer.finish_s)
 
     def finish(self, job: Job, num_cached: float | None, now_s: float) -> bool:
@@ -194,6 +191,12 @@ class PrefillPool:
         batch.is_measurable = False
         self._leave(job, rank, batch, now_s)
 
+    def _lowest(self) -> PrefillRank:
+        ladder = self.ladder
+        while (rank := ladder.items[0]).planned_s > ladder.keys[0]:
+            ladder.move(rank, rank.planned_s)
+        return rank
+
     def _work_s(self, job: Job, rank: PrefillRank, path: Path) -> float:
         num_cached = rank.held(path)[0] * job.chunk_tokens if path else 0
         return self.costs.work_s(job.num_tokens, num_cached) * rank.slowness
@@ -203,7 +206,7 @@ class PrefillPool:
         ladder = self.ladder
         idle = ladder.items[: min(bisect.bisect(ladder.keys, now_s), _MAX_IDLE_COMPARED)]
         rank = min(offer.rank, *idle, key=lambda rank: rank.newest_evicted(job.num_tokens))
-        if rank is not offer.rank:
+        if rank is not offer.rank and not rank.planned_s:
             work_s = self._work_s(job, rank, offer.path)
             if work_s <= _AS_GOOD * offer.work_s:
                 offer.finish_s += work_s - offer.work_s
@@ -264,11 +267,20 @@ class PrefillPool:
         if costs.fit.is_trained:
             ratio = taken_s / (costs.fit.predict(features) or math.inf)
             rank.slowness += 0.05 * (min(max(ratio, 0.25), 4) - rank.slowness)
-        return costs.add(features, taken_s)
+        if has_changed := costs.add(features, taken_s):
+            self._set_lead()
+        return has_changed
+
+    def _set_lead(self) -> None:
+        """How long before a rank is free its next batch is sent, so that it never idles.
+
+        Any earlier, and the newcomer would fill up the last step of the batch before.
+        """
+        self.lead_s = max(self.costs.latency_s + self.costs.batch_s / 2, _MIN_LEAD_S)
 
     def _reschedule(self, rank: PrefillRank, start_s: float) -> None:
         for batch in rank.batches:
             batch.start_s = max(start_s, batch.sent_s + self.costs.latency_s)
             start_s = batch.start_s + batch.duration_s
-        rank.free_s = start_s
+        rank.free_s, rank.planned_s = start_s, 0.0
         self.ladder.move(rank, start_s)
