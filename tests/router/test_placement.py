@@ -243,6 +243,17 @@ def test_at_twice_the_capacity_goodput_holds_and_the_rest_is_refused_at_once():
     assert twice.num_rejected > 200 and twice.rejection_s.p50 < 0.1
 
 
+def test_in_overload_a_prompt_that_others_would_keep_overtaking_is_refused_at_once():
+    async def main(engines, gateway, url):
+        await train(url)
+        rng = random.Random(0)
+        return await play(url, singles(*((0.4 * i, rng.randint(1, 24) * 1000) for i in range(600))))
+
+    outcomes = scene(SHAPE, main, ttft_slo="3x", local_prefill="never").outcomes[200:]
+    waits_s = [o.latency_s for o in outcomes if o.status == 429]
+    assert len(waits_s) > 100 and statistics.quantiles(waits_s)[2] < 0.1
+
+
 def test_without_a_target_nothing_is_refused():
     async def main(engines, gateway, url):
         return await play(url, workloads.uniform(200, 4000, 16).at_rate(20))

@@ -15,6 +15,8 @@ _DEFAULT_TIMES = 3.0
 _AIM = 0.95
 # A late request's second deadline lies this many mean targets after its first.
 _PATIENCE = 3.0
+# The cost from which requests are refused at once doubles in this many mean targets.
+_DOOM_TARGETS = 6.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Deadlines:
         self._sizes = {False: (Mean(1), Mean(4)), True: (Mean(1), Mean(6))}
         self._target_s = Mean(1)
         self._lowest_priority, self._lowest_seen_s = 0, -math.inf
+        # The cost of a job that was in time until others overtook it, and when that showed.
+        self._overtaken = math.inf, 0.0
 
     @property
     def is_shedding(self) -> bool:
@@ -90,11 +94,11 @@ class Deadlines:
     ) -> bool:
         """The job cannot be served in time. Returns whether it is refused for that."""
         is_hopeless = job.arrived_s + cost_s > job.deadline_s
-        is_favoured = job.prompt.priority < self._lowest_priority
         is_trained = self._prefills.costs.fit.is_trained or self._decodes.local.is_trained
-        if self.is_shedding and not is_favoured and not (is_hopeless and is_now):
-            self.judge(job, True, now_s)
-            job.refusal = "cannot serve this request within its targets"
+        if self._may_shed(job) and not (is_hopeless and is_now):
+            if job.offer and cost_s and not job.is_late and cost_s < self._doomed_cost_s(now_s):
+                self._overtaken = cost_s, now_s
+            self._refuse(job, now_s)
             return True
         if is_hopeless or not is_trained:
             job.is_judged = True
@@ -104,6 +108,12 @@ class Deadlines:
             patience_s = min(_PATIENCE * self._target_s.value, self._policy.max_wait_s)
             job.order = job.prompt.priority, job.deadline_s + patience_s
         return False
+
+    def refuse_if_doomed(self, job: Job, cost_s: float, now_s: float) -> bool:
+        """For a job that must wait for P, where cheaper ones have been overtaken until too late."""
+        if self._may_shed(job) and cost_s >= self._doomed_cost_s(now_s):
+            self._refuse(job, now_s)
+        return job.refusal is not None
 
     def judge(self, job: Job, is_missed: bool, now_s: float) -> None:
         """Counts each job once towards overload."""
@@ -119,3 +129,15 @@ class Deadlines:
         if since_s < job.arrived_s:
             return False
         return not self._policy.may_refuse or since_s >= job.order[1]
+
+    def _may_shed(self, job: Job) -> bool:
+        return self.is_shedding and job.prompt.priority >= self._lowest_priority
+
+    def _doomed_cost_s(self, now_s: float) -> float:
+        """It rises with time, so that a lighter load is noticed."""
+        cost_s, at_s = self._overtaken
+        return cost_s * (1 + (now_s - at_s) / (_DOOM_TARGETS * self._target_s.value))
+
+    def _refuse(self, job: Job, now_s: float) -> None:
+        self.judge(job, True, now_s)
+        job.refusal = "cannot serve this request within its targets"

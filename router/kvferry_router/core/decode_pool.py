@@ -40,6 +40,7 @@ class DecodeRank(Holder):
     __slots__ = (
         "_counted_s",
         "_stream_seconds",
+        "awaited",
         "group",
         "num_streams",
         "room_tokens",
@@ -51,6 +52,8 @@ class DecodeRank(Holder):
         super().__init__(rank, index, shared)
         self.group = group
         self.num_streams = 0
+        # The jobs that have room here and have no first token yet.
+        self.awaited: dict[Job, None] = {}
         self.sharing = Sharing() if rank.engine.caches_prefixes else None
         # A rank that does not publish its size is never full.
         self.size = self.room_tokens = float(rank.engine.cache_tokens or 1 << 40)
@@ -123,19 +126,25 @@ class DecodePool:
                 ranks.append(rank)
         return ranks
 
-    def has_room(self, job: Job, rank: DecodeRank, is_burst: bool, in_s: float) -> bool:
-        """Room that streams are likely to free within `in_s` counts too, so that none lies idle."""
+    def has_room(
+        self, job: Job, rank: DecodeRank, is_burst: bool, now_s: float, ready_s: float | None
+    ) -> bool:
+        """With `ready_s`, when P will be done, room that is likely to be free by then counts."""
         if not rank.num_streams:
             return True
         if rank.num_streams >= self._max_streams * (_BURST if is_burst else 1):
             return False
-        room = rank.room_tokens
-        if in_s and self.tpot.is_trained:
-            room += rank.size * in_s / (in_s + self._answer_s(rank.num_streams))
-        lack = job.num_tokens + self._room_for_answer(job) - room
+        lack = job.num_tokens + self._room_for_answer(job) - rank.room_tokens
         if lack > 0 and rank.sharing:
             lack -= rank.sharing.saving(job.prompt.keys, job.chunk_tokens)
-        return lack <= 0
+        if lack <= 0 or ready_s is None or not self.tpot.is_trained:
+            return lack <= 0
+        later = [other for other in rank.awaited if other.decode_began_s > ready_s]
+        last_s = max((other.decode_began_s for other in later), default=ready_s)
+        lent = sum(other.num_reserved_tokens for other in later)
+        return lack <= min(
+            self._freed(rank, ready_s - now_s) + lent, self._freed(rank, last_s - now_s)
+        )
 
     def burden_s(self, job: Job, rank: DecodeRank, path: Path, ready_s: float) -> float:
         """The time that the answer would take on this rank, once P is done at `ready_s`."""
@@ -212,6 +221,8 @@ class DecodePool:
         num_shared = rank.sharing.add(job.prompt.keys, job.chunk_tokens) if rank.sharing else 0
         job.decode_stay = rank.receive(job, path)
         rank.group.jobs[job] = None
+        if job.prefill:
+            rank.awaited[job] = None
         self._load(rank, 1, job.num_reserved_tokens - num_shared, now_s)
 
     def book_local(self, job: Job, offer: LocalOffer, path: Path, now_s: float) -> None:
@@ -234,6 +245,7 @@ class DecodePool:
     def note_first_token(self, job: Job, now_s: float) -> None:
         rank, taken_s = job.decode, now_s - job.decode_began_s
         assert rank
+        rank.awaited.pop(job, None)
         job.first_token_s, job.marks = now_s, (rank.stream_seconds(now_s), rank.group.stalled_s)
         if job.prefill:
             if rank.group.free_s < job.decode_began_s and rank.room_tokens >= 0:
@@ -247,6 +259,7 @@ class DecodePool:
         if num_output_tokens:
             self._learn_answer(job, rank, num_output_tokens, now_s)
         del rank.group.jobs[job]
+        rank.awaited.pop(job, None)
         if not rank.group.jobs:
             rank.group.free_s = min(rank.group.free_s, now_s)
         num_shared = rank.sharing.remove(job.prompt.keys) if rank.sharing else 0
@@ -262,6 +275,10 @@ class DecodePool:
 
     def _answer_s(self, num_streams: float) -> float:
         return self._answer_tokens.value * self._tpot_s(num_streams)
+
+    def _freed(self, rank: DecodeRank, in_s: float) -> float:
+        """The tokens that the streams of a full rank let go of in that time."""
+        return rank.size * in_s / (in_s + self._answer_s(rank.num_streams))
 
     def _tpot_limit_s(self) -> float | None:
         """The target less a margin for error, unless even a lone stream misses it."""

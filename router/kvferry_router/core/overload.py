@@ -1,7 +1,7 @@
 """Tells a burst, whose late requests should still be served, from a load that will not pass."""
 
 # Shares of recent work that could not be placed in time. Goodput allows one request in ten.
-_ENTER_SHARE, _LEAVE_SHARE = 0.3, 0.1
+_ENTER_SHARE, _LEAVE_SHARE = 0.2, 0.1
 _MAX_WEIGHT = 4.0
 
 

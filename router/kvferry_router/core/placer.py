@@ -55,7 +55,7 @@ class Placer:
         path = decodes.index.match(job.prompt.keys)
         candidates = decodes.candidates(path)
         if not (job.may_hand_off and prefills.ladder.items):
-            return self._decide_whole(job, self._with_room(job, candidates), path, now_s)
+            return self._decide_whole(job, self._with_room(job, candidates, now_s), path, now_s)
         due_s = deadlines.prefill_due_s(job)
         offer = prefills.offer(job, due_s, now_s)
         while prefills.is_now(offer, now_s) and prefills.postpone_if_overdue(offer.rank, now_s):
@@ -68,10 +68,13 @@ class Placer:
         prefill_s = offer.finish_s - offer.start_s
         if not is_in_time and deadlines.miss(job, prefill_s, is_now, now_s):
             return True
-        ranks = self._with_room(job, candidates) or self._with_room(job, candidates, prefill_s)
+        ranks = self._with_room(job, candidates, now_s)
+        ranks = ranks or self._with_room(job, candidates, now_s, now_s + prefill_s)
         if not ranks:
             return self._wait_for_room(job, now_s)
         if not is_now:
+            if deadlines.refuse_if_doomed(job, prefill_s, now_s):
+                return True
             if is_in_time or deadlines.is_aged(job, now_s):
                 prefills.plan(offer)
             if is_in_time or job.is_late:
@@ -81,9 +84,15 @@ class Placer:
         self._hand_off(job, offer, ranks, path, now_s)
         return True
 
-    def _with_room(self, job: Job, ranks: list[DecodeRank], in_s: float = 0) -> list[DecodeRank]:
+    def _with_room(
+        self, job: Job, ranks: list[DecodeRank], now_s: float, ready_s: float | None = None
+    ) -> list[DecodeRank]:
         has_room, is_burst = self._decodes.has_room, not self._deadlines.overload.is_on
-        return [r for r in ranks if r not in self._claimed and has_room(job, r, is_burst, in_s)]
+        return [
+            rank
+            for rank in ranks
+            if rank not in self._claimed and has_room(job, rank, is_burst, now_s, ready_s)
+        ]
 
     def _keeps_waiting(self, job: Job, now_s: float) -> bool:
         """The short form of `decide`, for a job whose turn is still far off."""
@@ -120,7 +129,7 @@ class Placer:
             is_dear = offer.stall_s > job.num_tokens / offer.rank.size * (remote_s - now_s)
             if is_crowded and is_dear:
                 continue
-            if decodes.is_harmless(offer, now_s) and self._with_room(job, [offer.rank]):
+            if decodes.is_harmless(offer, now_s) and self._with_room(job, [offer.rank], now_s):
                 job.local_reason = "cached" if is_held else "short" if is_short else "overflow"
                 self._deadlines.judge(job, offer.finish_s > job.deadline_s, now_s)
                 decodes.book_local(job, offer, path, now_s)
