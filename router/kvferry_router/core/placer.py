@@ -126,8 +126,11 @@ class Placer:
             if offer.finish_s > remote_s or is_too_late:
                 break
             # A stall holds up a whole rank, and a wait for P only the job's share of one.
-            is_dear = offer.stall_s > job.num_tokens / offer.rank.size * (remote_s - now_s)
-            if is_crowded and is_dear:
+            if is_crowded and offer.stall_s > job.num_tokens / offer.rank.size * (remote_s - now_s):
+                continue
+            # With P idle, the other streams must lose less time than the job and P gain.
+            gain_s = remote_s - offer.finish_s + remote.work_s
+            if not is_busy and offer.stall_s * len(offer.rank.group.jobs) > gain_s:
                 continue
             if decodes.is_harmless(offer, now_s) and self._with_room(job, [offer.rank], now_s):
                 job.local_reason = "cached" if is_held else "short" if is_short else "overflow"
