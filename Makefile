@@ -1,4 +1,4 @@
-# Needs only Python 3.11 or later, and make. Everything is installed inside this folder.
+# Needs only Python 3.14, make, and a python3 to install uv with. Everything goes inside this folder.
 PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
@@ -10,7 +10,7 @@ $(UV):
 	.tools/bin/pip install --quiet 'uv>=0.14,<0.15'
 
 install: $(UV)
-	$(UV) sync --locked --inexact --extra engine --extra ray --python .tools/bin/python
+	$(UV) sync --locked --inexact --extra engine --extra ray
 
 demo: install
 	$(BIN)/kvferry demo
@@ -19,7 +19,7 @@ test: install
 	$(BIN)/pytest
 
 test-all: install
-	$(UV) sync --locked --inexact --extra gsm8k --python .tools/bin/python
+	$(UV) sync --locked --inexact --extra gsm8k
 	$(BIN)/pytest -m ''
 
 lint: install

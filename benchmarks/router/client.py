@@ -32,7 +32,7 @@ class Client(asyncio.Protocol):
         self._done: asyncio.Future[int] | None = None
 
     @classmethod
-    async def connect(cls, port: int) -> "Client":
+    async def connect(cls, port: int) -> Client:
         return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
 
     async def send(self, request: bytes) -> None:

@@ -104,7 +104,7 @@ def slots_of(bundle: Bundle, table: Table, rows: Numbers) -> Rows:
     size = bundle.block_rows
     first, last = int(rows[0]) // size, int(rows[-1]) // size
     blocks = np.array(table.ids[first - table.first : last + 1 - table.first], dtype=np.int32)
-    slots: Rows = (blocks[:, None] * size + np.arange(size, dtype=np.int32)).ravel()
+    slots: Rows = np.add.outer(blocks * size, np.arange(size, dtype=np.int32)).ravel()
     if isinstance(rows, range):
         return slots[rows.start - first * size :][: len(rows)]
     places: Rows = rows - first * size

@@ -11,7 +11,7 @@ from kvferry.findings import Finding, InvalidInput
 from kvferry.setup.types import Setup
 from kvferry_deploy import carrier
 
-ROUTER_BASE = "python:3.12-slim"
+ROUTER_BASE = "python:3.15-slim"
 CARRIER = f"/opt/kvferry/{carrier.FILE_NAME}"
 PIP = ("python3", "-m", "pip")
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -138,11 +139,12 @@ def test_engine_pods_are_fenced_probed_and_given_their_rdma():
 def test_the_carried_copy_fits_a_config_map_and_needs_only_the_standard_library(tmp_path):
     (tmp_path / "run.py").write_text(carrier.script())
     assert len(carrier.script()) < 0.9 * (1 << 20)
-    bare = Path(sys.base_prefix, "bin/python3")
+    bare = shutil.which("python3.11", path=os.defpath) or Path(sys.base_prefix, "bin/python3")
     env = {"TMPDIR": os.fspath(tmp_path), "PYTHONPATH": ""}
     run(bare, tmp_path / "run.py", "kvferry_deploy.launcher", "--help", env=env)
     modules = "launcher", "control", "supervision.supervisor", "slurm.runner", "requirements"
     (unpacked,) = tmp_path.glob("kvferry-*")
+    run(bare, "-m", "compileall", "-q", unpacked)
     importing = "; ".join(f"import kvferry_deploy.{module}" for module in modules)
     run(bare, "-S", "-c", importing, env={"PYTHONPATH": os.fspath(unpacked)})
 

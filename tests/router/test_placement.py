@@ -98,7 +98,7 @@ def test_a_higher_priority_goes_first():
 
         await train(url)
         async with aiohttp.ClientSession() as http:
-            return await asyncio.gather(*map(finish_s, range(5), [0, 0, 0, 0, -1]))
+            return await asyncio.gather(*map(finish_s, range(5), [0, 0, 0, 0, -1], strict=True))
 
     times_s = scene(ONE_PAIR, main, local_prefill="never")
     assert sorted(times_s).index(times_s[-1]) == 1

@@ -136,5 +136,5 @@ def _read_ending(outcome: Outcome, tail: bytes, turn: Turn) -> str | None:
 def _json(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         return None

@@ -44,7 +44,7 @@ class Targets:
     lone_ttft_s: Sequence[tuple[int, float]] = ()
 
     @classmethod
-    def of(cls, ttft_slo: str | float | None, tpot_slo: str | float | None) -> "Targets":
+    def of(cls, ttft_slo: str | float | None, tpot_slo: str | float | None) -> Targets:
         """From the forms that the router takes."""
         options = RouterOptions.model_validate({"ttft_slo": ttft_slo, "tpot_slo": tpot_slo})
         ttft_s, ttft_times = options.ttft_target
@@ -77,7 +77,7 @@ class Spread:
     max: float
 
     @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+    def of(cls, values: Iterable[float | None]) -> Spread | None:
         known = sorted(value for value in values if value is not None)
         if not known:
             return None

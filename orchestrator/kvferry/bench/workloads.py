@@ -48,7 +48,7 @@ class Workload:
         span_s = self.sessions[-1].start_s
         return self.num_requests / span_s if span_s and not self.concurrency else None
 
-    def at_rate(self, rate: float) -> "Workload":
+    def at_rate(self, rate: float) -> Workload:
         """Stretches the arrivals, and keeps their bursts. Sessions without any become Poisson."""
         starts_s = [session.start_s for session in self.sessions]
         if not starts_s[-1]:
@@ -61,10 +61,10 @@ class Workload:
         ]
         return Workload(self.name, sessions)
 
-    def at_concurrency(self, concurrency: int) -> "Workload":
+    def at_concurrency(self, concurrency: int) -> Workload:
         return replace(self, concurrency=concurrency)
 
-    def first(self, num_requests: int) -> "Workload":
+    def first(self, num_requests: int) -> Workload:
         sessions = []
         for session in self.sessions:
             if num_requests <= 0:

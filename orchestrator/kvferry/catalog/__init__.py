@@ -4,15 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 from kvferry.catalog.entries import Catalog, Entry
 from kvferry.files import document, schema
 from kvferry.findings import Finding, InvalidInput, Location, shown, suggest
 
 DATA = Path(__file__).parent / "data"
-
-EntryT = TypeVar("EntryT", bound=Entry)
 
 
 def load(extensions: Iterable[Path] = ()) -> Catalog:
@@ -24,7 +21,7 @@ def load(extensions: Iterable[Path] = ()) -> Catalog:
     return catalog
 
 
-def find(entries: Mapping[str, EntryT], name: str) -> EntryT | None:
+def find[EntryT: Entry](entries: Mapping[str, EntryT], name: str) -> EntryT | None:
     wanted = name.lower()
     if exact := next((e for e in entries.values() if e.name.lower() == wanted), None):
         return exact

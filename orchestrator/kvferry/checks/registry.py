@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any
 
 from kvferry.findings import Finding, Location
 
@@ -15,9 +15,6 @@ class Stage(IntEnum):
     VALUES = 1  # Each flag by itself.
     SETUP = 2
     PLAN = 3  # These rules take the plan as well.
-
-
-Check = TypeVar("Check", bound=Callable[..., Iterable[Finding]])
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,9 @@ RULES = [
 ]
 
 
-def rule(id: str, stage: Stage = Stage.SETUP) -> Callable[[Check], Check]:
+def rule[Check: Callable[..., Iterable[Finding]]](
+    id: str, stage: Stage = Stage.SETUP
+) -> Callable[[Check], Check]:
     def register(check: Check) -> Check:
         summary = (check.__doc__ or "").partition("\n\n")[0]
         RULES.append(Rule(id, stage, " ".join(summary.split()), check))

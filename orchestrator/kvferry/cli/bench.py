@@ -107,7 +107,7 @@ def bench(
     raise typer.Exit(_conclude(runs, targets, search, folder, as_json))
 
 
-def _targets(ttft_slo: str | None, tpot_slo: str | None) -> "Targets":
+def _targets(ttft_slo: str | None, tpot_slo: str | None) -> Targets:
     from pydantic import ValidationError
 
     from kvferry.bench import Targets
@@ -120,14 +120,14 @@ def _targets(ttft_slo: str | None, tpot_slo: str | None) -> "Targets":
         wrong_call(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.")
 
 
-async def _context_tokens(endpoint: "Endpoint") -> int:
+async def _context_tokens(endpoint: Endpoint) -> int:
     from kvferry.bench.client import connected
 
     async with connected(endpoint) as client:
         return int((client.max_context_tokens or 1 << 17) * _CONTEXT_SHARE)
 
 
-def _play(endpoint: "Endpoint", workload: "Workload") -> "Run":
+def _play(endpoint: Endpoint, workload: Workload) -> Run:
     import resource
 
     import uvloop
@@ -152,7 +152,7 @@ def _play(endpoint: "Endpoint", workload: "Workload") -> "Run":
         return uvloop.run(run(endpoint, workload, advance))
 
 
-def _search(endpoint: "Endpoint", workload: "Workload", targets: "Targets") -> "list[Run]":
+def _search(endpoint: Endpoint, workload: Workload, targets: Targets) -> list[Run]:
     from kvferry.bench.search import highest_rate
 
     runs = []
@@ -166,7 +166,7 @@ def _search(endpoint: "Endpoint", workload: "Workload", targets: "Targets") -> "
 
 
 def _conclude(
-    runs: "list[Run]", targets: "Targets", is_search: bool, folder: Path, as_json: bool
+    runs: list[Run], targets: Targets, is_search: bool, folder: Path, as_json: bool
 ) -> int:
     """Shows and saves the fastest run that passed, or else the slowest. Returns the exit code."""
     import msgspec

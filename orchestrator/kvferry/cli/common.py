@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from kvferry.urls import Access
     from kvferry_deploy.plan import Plan
 
-ModelT = TypeVar("ModelT", bound="BaseModel")
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="A topology file, or a shipped topology's name.")
@@ -55,8 +54,8 @@ def run_checks(
     site_file: Path | None,
     target: str | None = None,
     port: int | None = None,
-    running: "Plan | None" = None,
-) -> "Outcome":
+    running: Plan | None = None,
+) -> Outcome:
     from kvferry.files import document
 
     path = topology_path(file)
@@ -66,8 +65,8 @@ def run_checks(
 
 
 def check_document(
-    read: "Callable[[], Document]", site_file: Path | None, target: str | None, **options: Any
-) -> "Outcome":
+    read: Callable[[], Document], site_file: Path | None, target: str | None, **options: Any
+) -> Outcome:
     """`target` is the one to assume when there is no site file."""
     from kvferry import checks
 
@@ -78,7 +77,7 @@ def check_document(
         return checks.Outcome(invalid.findings)
 
 
-def site_at(file: Path | None, target: str | None = None) -> "tuple[Site | None, Document | None]":
+def site_at(file: Path | None, target: str | None = None) -> tuple[Site | None, Document | None]:
     from kvferry.files.site import Site
     from kvferry.setup.loading import read_site
 
@@ -89,7 +88,7 @@ def site_at(file: Path | None, target: str | None = None) -> "tuple[Site | None,
     return read_site(file)
 
 
-def options_of(model: type[ModelT], given: Mapping[str, Any]) -> ModelT:
+def options_of[ModelT: BaseModel](model: type[ModelT], given: Mapping[str, Any]) -> ModelT:
     """Reads a command's options as the keys of the same names would be read from a file."""
     from pydantic import ValidationError
 
@@ -102,7 +101,7 @@ def options_of(model: type[ModelT], given: Mapping[str, Any]) -> ModelT:
         wrong_call(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.")
 
 
-def access_to(url: str) -> "Access":
+def access_to(url: str) -> Access:
     from kvferry import urls
 
     try:
@@ -111,7 +110,7 @@ def access_to(url: str) -> "Access":
         wrong_call(f"the URL cannot be used: {error}.")
 
 
-def require_plan(outcome: "Outcome", as_json: bool = False) -> tuple["Setup", "Plan"]:
+def require_plan(outcome: Outcome, as_json: bool = False) -> tuple[Setup, Plan]:
     """Show the findings on standard error, and stop if one is an error."""
     for finding in outcome.findings:
         typer.echo(finding, err=True)

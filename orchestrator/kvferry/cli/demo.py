@@ -82,7 +82,7 @@ def _converse(url: str, key: str | None, decode_url: str, model: str, question: 
     )
 
 
-def _print_answer(reply: "httpx.Response") -> int:
+def _print_answer(reply: httpx.Response) -> int:
     """Prints the text as it streams in, and returns the prompt's length in tokens."""
     if reply.is_error:
         raise DeployError(f"the request failed with {reply.status_code}: {reply.read().decode()}")
@@ -97,7 +97,7 @@ def _print_answer(reply: "httpx.Response") -> int:
     raise DeployError("the answer ended without its usage.")
 
 
-def _transferred_tokens(http: "httpx.Client", engine_url: str) -> int:
+def _transferred_tokens(http: httpx.Client, engine_url: str) -> int:
     from prometheus_client.parser import text_string_to_metric_families
 
     return sum(

@@ -94,7 +94,7 @@ def doctor(
     raise typer.Exit(0 if is_well else 1)
 
 
-def _ends(listen: str | None, peer: str | None) -> "dict[End, Address]":
+def _ends(listen: str | None, peer: str | None) -> dict[End, Address]:
     if listen and peer:
         common.wrong_call("give --listen on the prefill node, and --peer on the decode node.")
     if not (text := listen or peer):
@@ -105,7 +105,7 @@ def _ends(listen: str | None, peer: str | None) -> "dict[End, Address]":
     return {"prefill" if listen else "decode": (host.strip("[]"), int(port))}
 
 
-def _engine_envs(plan: "Plan") -> dict[str, dict[str, str | None]]:
+def _engine_envs(plan: Plan) -> dict[str, dict[str, str | None]]:
     from kvferry_deploy.refs import resolve
 
     return {

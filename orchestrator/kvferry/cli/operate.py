@@ -21,7 +21,7 @@ Which = Annotated[
 ]
 
 
-def find_deployment(file: str, site: Path | None) -> "Deployment | None":
+def find_deployment(file: str, site: Path | None) -> Deployment | None:
     """A file that has been edited, broken or deleted since `up` still finds its deployment.
 
     With a site, so does one that was started from another machine, or from rendered files.
@@ -74,7 +74,7 @@ def status(file: Which, site: SiteFile = None, as_json: AsJson = False) -> None:
     raise typer.Exit(0 if found.state is State.READY else 1)
 
 
-def _with_pairs(deployment: "Deployment") -> Status:
+def _with_pairs(deployment: Deployment) -> Status:
     """Two engines can each be well, and still be kept apart."""
     from kvferry_deploy import control
     from kvferry_deploy.plan import CONTROL_TOKEN

@@ -70,7 +70,7 @@ def sweep(
 
 def _prepare(
     file: str, site: Path | None, out: Path | None, speed: float | None, retry_failed: bool
-) -> "Sweep":
+) -> Sweep:
     from kvferry.bench import BenchError, traces
     from kvferry.files import document, schema
     from kvferry.files.topology import Topology, default_name

@@ -114,7 +114,7 @@ def scale(
     _report(changed(deployment, plan, origin or origin_of(setup)), setup.model.name, as_json)
 
 
-def _gate(setup: "Setup", kind: str | None) -> "Gate | None":
+def _gate(setup: Setup, kind: str | None) -> Gate | None:
     if not (kind or setup.topology.gate):
         return None
     from kvferry.gate.options import GateOptions
@@ -132,7 +132,7 @@ def _report(status: Status, model: str, as_json: bool, hint: str = "") -> None:
     typer.echo("\n".join(filter(None, [f"Ready: {status.url}/v1 serves {model}", key, hint])))
 
 
-def _watch(deployment: "Deployment") -> None:
+def _watch(deployment: Deployment) -> None:
     """Report each change until the deployment is stopped."""
     from kvferry.cli.launching import show_failures
 

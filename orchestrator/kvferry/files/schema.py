@@ -3,7 +3,7 @@
 import re
 import typing
 from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -13,7 +13,6 @@ from kvferry.findings import Finding, InvalidInput, shown, suggest
 
 MAX_FINDINGS = 50
 
-ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _WANTED = {
     "int": "a whole number",
@@ -55,7 +54,7 @@ Count = Annotated[Whole, Field(ge=1, le=4096)]
 Words = Annotated[list[str], BeforeValidator(listed)]
 
 
-def validate(model: type[ModelT], document: Document) -> ModelT:
+def validate[ModelT: BaseModel](model: type[ModelT], document: Document) -> ModelT:
     data = document.root.plain()
     if isinstance(data, dict):  # `x-` keys hold anchors, as in Compose files.
         data = {key: value for key, value in data.items() if not key.startswith("x-")}
@@ -96,7 +95,7 @@ def _descend(data: Any, path: KeyPath) -> Any:
     try:
         for step in path:
             data = data[step]
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         return None
     return data
 

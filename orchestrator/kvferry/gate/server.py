@@ -28,7 +28,7 @@ class Route:
     decode: str
 
     @classmethod
-    def named_in(cls, headers: httpx.Headers) -> "Route | None":
+    def named_in(cls, headers: httpx.Headers) -> Route | None:
         prefill, decode = (
             f"{headers[name]}:{headers.get(f'{name}-rank', 0)}" if name in headers else None
             for name in ("x-kvferry-prefill", "x-kvferry-decode")

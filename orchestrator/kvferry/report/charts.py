@@ -32,7 +32,7 @@ class Lines:
     def svg(self) -> str:
         return _render(self._draw, height_in=4.5)
 
-    def _draw(self, axes: "Axes") -> None:
+    def _draw(self, axes: Axes) -> None:
         lines = []
         for index, points in enumerate(self.series.values()):
             is_sparse = len(points) <= _MAX_MARKED_POINTS
@@ -64,7 +64,7 @@ class HeatMap:
     def svg(self) -> str:
         return _render(self._draw, height_in=1.2 + 0.4 * len(self.rows))
 
-    def _draw(self, axes: "Axes") -> None:
+    def _draw(self, axes: Axes) -> None:
         shares = [[math.nan if value is None else value for value in row] for row in self.values]
         axes.pcolormesh(shares, cmap="RdYlBu", vmin=-0.25, vmax=1.4, edgecolors="white")
         for y, row in enumerate(self.values):
@@ -77,7 +77,7 @@ class HeatMap:
         axes.invert_yaxis()
 
 
-def _render(draw: Callable[["Axes"], None], height_in: float) -> str:
+def _render(draw: Callable[[Axes], None], height_in: float) -> str:
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -21,7 +21,7 @@ class Layer:
     @classmethod
     def read(
         cls, options: EngineOptions, document: Document, path: KeyPath, findings: list[Finding]
-    ) -> "Layer":
+    ) -> Layer:
         env = {k: Setting(v, document.at(*path, "env", k)) for k, v in options.env.items()}
         return cls(reading.read(options, document, path, findings), Settings(env))
 

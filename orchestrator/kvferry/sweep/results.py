@@ -1,7 +1,7 @@
 """What a sweep stores. Fields are only ever added, so that every release reads every result."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,7 +11,6 @@ from kvferry_deploy.store import write_whole
 
 FILE_NAME = "sweep.json"
 Status = Literal["pending", "refused", "failed", "done"]
-T = TypeVar("T")
 
 
 class ResultError(Exception):
@@ -75,7 +74,7 @@ def save(path: Path, result: CellResult | SweepResult) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(result), indent=1).decode())
 
 
-def load(path: Path, kind: type[T]) -> T:
+def load[T](path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
