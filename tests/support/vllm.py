@@ -4,6 +4,7 @@ with running(Spec(role="prefill"), Spec(role="decode")) as (prefill, decode):
     reply = hand_off(prefill, decode, "The ferry leaves at", max_tokens=8)
 """
 
+import collections
 import contextlib
 import json
 import os
@@ -24,7 +25,8 @@ HOST = "127.0.0.1"
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NIXL = {"kv_connector": "NixlConnector"}
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_given_ports = set()
+# Those given before these are bound by now, or free again.
+_given_ports = collections.deque(maxlen=1000)
 
 
 def free_ports(count=1):
@@ -36,12 +38,12 @@ def free_ports(count=1):
     while True:
         first = random.SystemRandom().randrange(20000, 32000)
         ports = set(range(first, first + count))
-        if ports & _given_ports:
+        if not ports.isdisjoint(_given_ports):
             continue
         with contextlib.suppress(OSError):
             for port in ports:
                 socket.create_server((HOST, port)).close()
-            _given_ports.update(ports)
+            _given_ports.extend(ports)
             return first
 
 
