@@ -20,7 +20,7 @@ DP = 8
 CACHE_TOKENS = 429_000
 TOKEN_BYTES = 4
 ANSWER_TOKENS, TOKEN_S = 300, 0.04
-# Between the turns of one conversation: so long that few requests wait, and so short that many do.
+# Between the turns of one conversation, for a quiet fleet and for a busy one.
 GAPS_S = 200, 20
 
 
