@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from typing import Any
 
@@ -26,6 +27,8 @@ _UNUSUAL = frozenset(
 )
 _PROMPT_LIST = re.compile(rb'\[\s*["\[]')
 _MAX_SMALL_VALUE_BYTES = 1 << 16
+_MAX_INLINE_BYTES = 1 << 19
+_bounded_stack = ThreadPoolExecutor(1)
 
 
 class _Tool(msgspec.Struct):
@@ -46,7 +49,7 @@ class Body:
     @classmethod
     def parse(cls, api: Api, data: bytes) -> "Body":
         try:
-            fields = _decode_fields(data.removeprefix(codecs.BOM_UTF8))
+            fields = _fields_of(data.removeprefix(codecs.BOM_UTF8))
             _disarm(fields)
         except msgspec.ValidationError:
             raise GatewayError(400, "invalid_json", "The body must be a JSON object.") from None
@@ -179,6 +182,13 @@ class Body:
             return True
         hosted = ("mcp", "code_interpreter", "web_search", "container")
         return any(tool.type.startswith(hosted) for tool in tools or ())
+
+
+def _fields_of(data: bytes) -> dict[str, Raw]:
+    """Only the stack's size limits nesting, and the main thread's is often unlimited."""
+    if len(data) <= _MAX_INLINE_BYTES:
+        return _decode_fields(data)
+    return _bounded_stack.submit(_decode_fields, data).result()
 
 
 def _is_count(value: object, least: int) -> bool:

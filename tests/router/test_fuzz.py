@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import json
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -92,7 +94,7 @@ def test_any_bytes_are_a_body_or_a_400(api, data):
 @pytest.mark.parametrize("name", ["prompt", "tools", "n", "request_id", "vllm_xargs"])
 def test_every_depth_of_nesting_is_a_body_or_a_400(name):
     for api in (apis.COMPLETIONS, apis.RESPONSES):
-        for depth in range(800, 1100):
+        for depth in (int(800 * 1.07**step) for step in range(100)):
             with contextlib.suppress(GatewayError):
                 data = b'{"%b":%b%b}' % (name.encode(), b"[" * depth, b"]" * depth)
                 assert data[1:-1] in handle(api, data)[1]
@@ -202,3 +204,10 @@ def test_an_engines_reply_is_whole_or_an_error_however_it_is_cut(reply, cuts, en
 def test_a_damaged_reply_ends_its_exchange(reply):
     exchange = receive([reply])
     assert exchange.error or exchange.status >= 200
+
+
+def test_deep_nesting_is_refused_even_with_an_unlimited_stack():
+    code = "from kvferry_router import apis, body\n"
+    code += "body.Body.parse(apis.COMPLETIONS, b'{\"a\":' + b'[' * 2_000_000)"
+    argv = ["sh", "-c", 'ulimit -s "$(ulimit -Hs)"; exec "$@"', "sh", sys.executable, "-c", code]
+    assert "nested too deeply" in subprocess.run(argv, capture_output=True, text=True).stderr

@@ -38,7 +38,7 @@ BAD_BODIES = {
     b'{"a":1} {"a":2}': "not JSON",
     b"[]": "JSON object",
     b'{"a":' + b"[" * 1_000_000: "nested too deeply",
-    b'{"a":' * 100_000 + b"1" + b"}" * 100_000: "nested too deeply",
+    b'{"a":' * 1_000_000 + b"1" + b"}" * 1_000_000: "nested too deeply",
 }
 
 
