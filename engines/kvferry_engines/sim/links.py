@@ -26,7 +26,8 @@ class Links:
     async def fetch(self, source: Source) -> tuple[int, int | None]:
         """The cache and its length in tokens. As in vLLM, an abort does not stop a transfer."""
         task = self._spawn(self._call(source, "fetch"))
-        kv, num_tokens = json.loads(await asyncio.shield(task))
+        await asyncio.wait([task])  # `shield` would log a failure that follows an abort.
+        kv, num_tokens = json.loads(task.result())
         return kv, num_tokens
 
     async def keep_renewing(self, source: Source, period_s: float) -> None:
