@@ -94,7 +94,7 @@ def test_any_bytes_are_a_body_or_a_400(api, data):
 @pytest.mark.parametrize("name", ["prompt", "tools", "n", "request_id", "vllm_xargs"])
 def test_every_depth_of_nesting_is_a_body_or_a_400(name):
     for api in (apis.COMPLETIONS, apis.RESPONSES):
-        for depth in (int(800 * 1.07**step) for step in range(100)):
+        for depth in (*range(800, 1100), *(int(800 * 1.07**step) for step in range(100))):
             with contextlib.suppress(GatewayError):
                 data = b'{"%b":%b%b}' % (name.encode(), b"[" * depth, b"]" * depth)
                 assert data[1:-1] in handle(api, data)[1]
